@@ -1,0 +1,71 @@
+"""Skate runs Python functions and classes in parallel, with Ray's interface."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# The libraries live in folders of their own beside this one's.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from skate import actor, exceptions
+from skate._api import (
+    as_completed,
+    available_resources,
+    cancel,
+    cluster_resources,
+    get,
+    get_actor,
+    get_gpu_ids,
+    kill,
+    nodes,
+    put,
+    remote,
+    wait,
+)
+from skate._refs import ObjectRef, ObjectRefGenerator
+from skate._session import init, is_initialized, shutdown
+from skate._version import __version__
+from skate.actor import method
+from skate.runtime_context import get_runtime_context
+
+ObjectID = ObjectRef
+
+__all__ = [
+    "ObjectID",
+    "ObjectRef",
+    "ObjectRefGenerator",
+    "__version__",
+    "actor",
+    "as_completed",
+    "available_resources",
+    "cancel",
+    "cloudpickle",
+    "cluster_resources",
+    "exceptions",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "kill",
+    "method",
+    "nodes",
+    "put",
+    "remote",
+    "shutdown",
+    "util",
+    "wait",
+]
+
+if TYPE_CHECKING:
+    from skate import cloudpickle, util
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Load what a first task does not need on first use."""
+        if name in ("cloudpickle", "util"):
+            return importlib.import_module(f"skate.{name}")
+        raise AttributeError(f"module 'skate' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""What a cluster has once: its tables of jobs, names and keys."""

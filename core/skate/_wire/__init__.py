@@ -1,0 +1,1 @@
+"""What both ends of a link share: message types, framing, limits and serialization."""

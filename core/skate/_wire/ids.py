@@ -1,0 +1,42 @@
+"""Identifiers. Clients mint their own, so no call waits for the node to name its result.
+
+An id is 6 bytes that name one incarnation of a node, 4 that name one of its clients, and a 6-byte counter.
+A task shares its id with its first result. Further results, and a generator's items, append an index.
+"""
+
+from collections.abc import Callable
+from itertools import count, repeat
+
+NODE_BYTES = 6
+ID_BYTES = 16
+
+
+def client_id(node: bytes, number: int) -> bytes:
+    return node + number.to_bytes(4, "big")
+
+
+def minter(client: bytes) -> Callable[[], bytes]:
+    """Return a source of fresh ids. It runs wholly in C, so threads can share it."""
+    first = int.from_bytes(client.ljust(ID_BYTES, b"\0"), "big")
+    return map(int.to_bytes, count(first), repeat(ID_BYTES), repeat("big")).__next__  # type: ignore[arg-type]
+
+
+def item_id(task: bytes, index: int) -> bytes:
+    return task + index.to_bytes(6, "big")
+
+
+def result_ids(task: bytes, returns: int) -> list[bytes]:
+    return [task, *(item_id(task, index) for index in range(1, returns))]
+
+
+def task_of(ref: bytes) -> bytes:
+    return ref[:ID_BYTES]
+
+
+def constructor_id(actor: bytes) -> bytes:
+    return actor + b"+"
+
+
+def death_id(actor: bytes) -> bytes:
+    """The object that resolves when the actor dies. Unlike the actor's own id, it does not keep the actor alive."""
+    return actor + b"-"

@@ -1,0 +1,534 @@
+"""Every message between a node and its clients. None of them is ever stored, so they carry no version."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from skate._wire import limits
+
+STREAMING = -1
+"""`Work.returns` for a generator whose items are published one by one."""
+
+UNITS = 10_000
+"""Resources are counted in whole ten-thousandths, so that fractions add up exactly."""
+
+Count: TypeAlias = Annotated[int, Meta(ge=0)]
+Amounts: TypeAlias = tuple[tuple[str, Count], ...]
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Key(Struct, array_like=True, frozen=True, gc=False):
+    """A part of a message that can be a dictionary key."""
+
+
+# Values
+
+
+class Blob(Key, frozen=True):
+    """A span of the store: a pickle, then its out-of-band buffers. It is an object, kept by being held."""
+
+    id: bytes
+    on_disk: bool
+    offset: Count
+    sizes: tuple[Count, ...]
+
+
+class Parcel(Message):
+    """A pickle that is large, or has refs inside. `refs` includes the blob's id."""
+
+    data: bytes | Blob
+    refs: list[bytes]
+
+
+class Failure(Message):
+    """An error, in a form that the node can make and read without unpickling."""
+
+    kind: str
+    """The name of a class in `skate.exceptions`."""
+    text: str
+    cause: bytes | Parcel | None = None
+    function: str = ""
+    started: bool = True
+
+
+Value: TypeAlias = bytes | Parcel
+Payload: TypeAlias = bytes | Parcel | Failure
+
+
+def refs_in(payload: Payload | None) -> list[bytes]:
+    if isinstance(payload, Failure):
+        payload = payload.cause
+    return payload.refs if isinstance(payload, Parcel) else []
+
+
+# Descriptions of work
+
+
+class Env(Key, frozen=True):
+    """A `runtime_env`, merged with its parent's. Folders are named by the hash of their content."""
+
+    env_vars: tuple[tuple[str, str], ...] = ()
+    working_dir: str | None = None
+    py_modules: tuple[str, ...] = ()
+    pip: tuple[str, ...] = ()
+    setup_hook: bytes | None = None
+    declared: str = "{}"
+    """As the user wrote it, in JSON."""
+
+
+class Placement(Key, frozen=True):
+    group: bytes
+    bundle: int = -1
+    capture_children: bool = False
+
+
+class Needs(Key, frozen=True):
+    """Where a task or actor may run."""
+
+    resources: Amounts = ()
+    env: Env = Env()
+    placement: Placement | None = None
+    follows_parent: bool = True
+    """Whether a parent's placement group may capture it."""
+    node: str | None = None
+    soft: bool = False
+    spread: bool = False
+
+
+class Work(Key, frozen=True):
+    """How a function or method is run."""
+
+    name: str
+    returns: Annotated[int, Meta(ge=STREAMING, le=limits.RETURNS)] = 1
+    max_retries: int = 0
+    retry_on: bool | bytes = False
+    """Whether exceptions are retried, or the pickled classes that are."""
+    backpressure: Count = 0
+    method: str = ""
+    concurrency_group: str = ""
+    max_calls: Count = 0
+    timeout_s: float | None = None
+
+
+ActorMode: TypeAlias = Literal["serial", "threaded", "async"]
+
+
+class ActorSpec(Message):
+    class_name: str
+    cls: bytes
+    needs: Needs
+    mode: ActorMode
+    concurrency: dict[str, Count]
+    """By concurrency group. The default group is ""."""
+    max_restarts: int
+    detached: bool
+    name: str | None
+    namespace: str
+    interface: bytes
+    """What a handle needs besides the actor's id. The node only passes it on."""
+
+
+# Starting
+
+
+class NodeConfig(Message):
+    session_dir: str
+    address: str
+    num_cpus: float | None = None
+    num_gpus: int | None = None
+    memory: int | None = None
+    resources: dict[str, float] = {}  # noqa: RUF012 (msgspec copies mutable defaults)
+    store_bytes: int | None = None
+    spill_dir: str | None = None
+    spill_quota: int | None = None
+    memory_limit: int | None = None
+
+
+class JobConfig(Message):
+    """A driver's first message."""
+
+    namespace: str
+    sys_path: list[str]
+    cwd: str
+    log_to_driver: bool
+
+
+class Welcome(Message):
+    """Tells a driver or worker who it is. A driver's comes with the descriptors of the store and of its log stream."""
+
+    client: bytes
+    job: str
+    node: str
+    namespace: str
+    session_dir: str
+    address: str
+
+
+# From a client to its node
+
+
+class Holds(Message):
+    """Objects that the client now holds (true) or has let go (false)."""
+
+    changes: dict[bytes, bool]
+
+
+class Put(Message):
+    id: bytes
+    value: Value
+
+
+class Define(Message):
+    """Registers a function with its options, so that each call names only `id`. It lives as long as it is held."""
+
+    id: bytes
+    function: bytes
+    work: Work
+    needs: Needs
+
+
+class Submit(Message):
+    id: bytes
+    definition: bytes
+    args: Value
+    inputs: list[bytes]
+    parent: bytes | None
+
+
+class Call(Message):
+    id: bytes
+    actor: bytes
+    work: Work
+    args: Value
+    inputs: list[bytes]
+    parent: bytes | None
+
+
+class Cancel(Message):
+    task: bytes
+    force: bool
+    recursive: bool
+
+
+class Kill(Message):
+    actor: bytes
+    no_restart: bool
+
+
+class Seen(Message):
+    """The program has been told of these objects' errors, so the node need not report them."""
+
+    ids: list[bytes]
+
+
+class Consumed(Message):
+    """How many of a generator's items have been taken. The node passes it on to the worker that yields them."""
+
+    task: bytes
+    count: int
+
+
+class Imported(Message):
+    """Heavy modules that the client has loaded, and that new workers should start with."""
+
+    modules: list[str]
+
+
+class LogLevels(Message):
+    """The driver's logger levels by name. The node passes them on to the job's workers."""
+
+    levels: dict[str, int]
+
+
+class Hello(Message):
+    """A worker is up."""
+
+
+class Started(Message):
+    """A task with a time limit has begun."""
+
+    task: bytes
+
+
+class Blocked(Message):
+    task: bytes
+    blocked: bool
+
+
+class Yield(Message):
+    task: bytes
+    index: int
+    value: Value
+
+
+class Done(Message):
+    task: bytes
+    results: list[Value] | Failure
+    seconds: float
+    retry: bool = False
+
+
+class Farewell(Message):
+    """An actor asks to end."""
+
+    reason: str
+    may_restart: bool
+
+
+# Questions, which get a Reply
+
+
+class Watch(Message):
+    """Send these objects as they resolve. The reply follows those that already have."""
+
+    ids: list[bytes]
+
+
+class Allocate(Message):
+    id: bytes
+    size: Annotated[int, Meta(gt=0)]
+
+
+class CreateActor(Message):
+    """Sent as a question when the actor has a name. The reply is the actor that has it: its id and interface."""
+
+    id: bytes
+    spec: ActorSpec
+    args: Value
+    inputs: list[bytes]
+    parent: bytes | None
+
+
+class FindActor(Message):
+    namespace: str
+    name: str
+
+
+class ListNames(Message):
+    pass
+
+
+class CreateGroup(Message):
+    id: bytes
+    bundles: list[Amounts]
+    strategy: str
+    name: str
+    detached: bool
+    ready: bytes
+    """The value that the group's id resolves to once it is placed."""
+
+
+class RemoveGroup(Message):
+    id: bytes
+
+
+class ListGroups(Message):
+    id: bytes | None
+
+
+class ListNodes(Message):
+    pass
+
+
+class KvPut(Message):
+    key: str
+    value: bytes
+    overwrite: bool
+
+
+class KvGet(Message):
+    key: str
+
+
+class KvDelete(Message):
+    key: str
+
+
+class KvKeys(Message):
+    prefix: str
+
+
+Question: TypeAlias = (
+    Watch
+    | Allocate
+    | CreateActor
+    | FindActor
+    | ListNames
+    | CreateGroup
+    | RemoveGroup
+    | ListGroups
+    | ListNodes
+    | KvPut
+    | KvGet
+    | KvDelete
+    | KvKeys
+)
+
+
+class Ask(Message):
+    number: int
+    question: Question
+
+
+ToNode: TypeAlias = (
+    JobConfig
+    | Holds
+    | Put
+    | Define
+    | Submit
+    | Call
+    | CreateActor
+    | Cancel
+    | Kill
+    | Seen
+    | Consumed
+    | Imported
+    | LogLevels
+    | Hello
+    | Started
+    | Blocked
+    | Yield
+    | Done
+    | Farewell
+    | Ask
+)
+
+
+# From a node to a client's reader thread
+
+
+class Ready(Message):
+    id: bytes
+    payload: Payload
+
+
+class Item(Message):
+    """A generator's next item, which the client now holds. No payload marks the end."""
+
+    task: bytes
+    index: int
+    payload: Payload | None
+
+
+class Reply(Message):
+    number: int
+    value: Any
+    failure: Failure | None = None
+
+
+class Interrupt(Message):
+    task: bytes
+
+
+ToClient: TypeAlias = Ready | Item | Reply | Interrupt | Consumed
+
+
+# From a node to a worker's main thread
+
+
+class Load(Message):
+    definition: bytes
+    work: Work
+    needs: Needs
+    function: Payload
+
+
+class Forget(Message):
+    definition: bytes
+
+
+class Become(Message):
+    actor: bytes
+    spec: ActorSpec
+    cls: Payload
+    restarted: bool
+
+
+class Run(Message):
+    id: bytes
+    ticket: int
+    """To be claimed before running, unless it is 0."""
+    work: bytes | Work
+    """A definition's id, or an actor's method."""
+    args: Value
+    inputs: list[Payload]
+    placement: Placement | None
+
+
+class Exit(Message):
+    pass
+
+
+ToWorker: TypeAlias = Load | Forget | Become | Run | LogLevels | Exit
+
+
+# From a node to a driver's printing thread
+
+
+class Output(Message):
+    is_error: bool
+    text: str
+
+
+class Logged(Message):
+    prefix: str
+    record: str
+    """The fields of a `logging.LogRecord`, in JSON."""
+
+
+class Notice(Message):
+    text: str
+
+
+ToPrinter: TypeAlias = Output | Logged | Notice
+
+
+# Between a node and its fork servers
+
+
+class Setup(Message):
+    """What turns a fresh process into one job's worker."""
+
+    welcome: Welcome
+    sys_path: list[str]
+    cwd: str
+    env: Env
+    gpus: tuple[str, ...] | None
+    """None when the node manages no GPUs."""
+    threads: int
+    descriptor_limit: int
+
+
+class Spawn(Message):
+    """Comes with the worker's five descriptors, in the order of `WorkerDescriptors`."""
+
+    setup: Setup
+    by_exec: bool
+
+
+class Stop(Message):
+    worker: bytes
+
+
+class Serving(Message):
+    """The server has imported its modules, and is still safe to fork."""
+
+
+class Spawned(Message):
+    worker: bytes
+    pid: int
+
+
+class Exited(Message):
+    worker: bytes
+    how: str
+    stack: str
+
+
+ToServer: TypeAlias = Spawn | Stop
+FromServer: TypeAlias = Serving | Spawned | Exited
