@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from skate._checks import Check, check_keywords, is_amount, is_count, is_flag, is_limit, is_text
 from skate._wire import limits
 from skate.runtime_env import RuntimeEnv
-from skate._checks import Check, check_keywords, is_amount, is_count, is_flag, is_limit, is_text
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Options:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
         """Build from options that have been checked."""
-        from skate.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
         known = {name: value for name, value in given.items() if value is not None and name in cls.__annotations__}
         if (group := given.get("placement_group", "default")) != "default":
+            from skate.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
             if "scheduling_strategy" in known and group is not None:
                 raise ValueError("Give either placement_group or scheduling_strategy, not both.")
             index = given.get("placement_group_bundle_index")

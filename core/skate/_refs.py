@@ -149,7 +149,7 @@ class ObjectRefGenerator(Generic[T_co]):
         return ref
 
     def completed(self) -> ObjectRef[None]:
-        """A ref that resolves when the task ends, or raises what the task did."""
+        """A ref that resolves when the task ends, however it does."""
         return self._stream.completed
 
     def next_ready(self) -> bool:
