@@ -38,6 +38,7 @@ __all__ = [
     "ObjectRefGenerator",
     "__version__",
     "actor",
+    "alias_ray",
     "as_completed",
     "available_resources",
     "cancel",
@@ -60,12 +61,17 @@ __all__ = [
     "wait",
 ]
 
+_HOMES = {"alias_ray": "skate._compat"}
+
 if TYPE_CHECKING:
     from skate import cloudpickle, util
+    from skate._compat import alias_ray
 else:
 
     def __getattr__(name: str) -> Any:
         """Load what a first task does not need on first use."""
         if name in ("cloudpickle", "util"):
             return importlib.import_module(f"skate.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
         raise AttributeError(f"module 'skate' has no attribute {name!r}")
