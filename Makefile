@@ -1,0 +1,41 @@
+# Each target makes the virtual environment that it needs. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint format check clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/forecast_fleet.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+check: format lint test
+
+clean:
+	rm -rf $(VENV) dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.skate: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.version_info < (3, 10) and sys.exit("Skate needs Python 3.10 or newer. Set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) --editable .
+	touch $@
+
+$(VENV)/.demo: $(VENV)/.skate examples/requirements.txt
+	$(PIP_INSTALL) --requirement examples/requirements.txt
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.skate examples/requirements.txt requirements-dev.txt
+	$(PIP_INSTALL) --requirement requirements-dev.txt
+	touch $@

@@ -1,0 +1,70 @@
+"""Imports point one way, and `import skate` stays light."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CORE = Path(__file__).parents[2] / "core"
+
+FORBIDDEN = {
+    "_wire": {"_client", "_worker", "_node", "_head"},
+    "_node": {"_client", "_worker"},
+    "_head": {"_client", "_worker"},
+    "_client": {"_node", "_worker"},
+}
+HEAVY = {"asyncio", "click", "joblib", "numpy", "pandas", "psutil", "pyarrow", "pynvml", "ray", "torch", "zmq"}
+
+
+def imports(node, package):
+    """The dotted names that code imports when it runs, at any depth."""
+    match node:
+        case ast.If(test=ast.Name("TYPE_CHECKING")):
+            children = node.orelse
+        case ast.Import():
+            return {alias.name for alias in node.names}
+        case ast.ImportFrom():
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            return {f"{module}.{alias.name}" for alias in node.names}
+        case _:
+            children = ast.iter_child_nodes(node)
+    return {name for child in children for name in imports(child, package)}
+
+
+def importers(folder, targets):
+    """The files in `folder` that import any of the packages named in `targets`."""
+    files = list((CORE / folder).rglob("*.py"))
+    assert files, f"{folder} has moved"
+    return {
+        path.relative_to(CORE)
+        for path in files
+        for name in imports(ast.parse(path.read_bytes()), ".".join(path.parent.relative_to(CORE).parts))
+        if any(f"{name}.".startswith(f"{target}.") for target in targets)
+    }
+
+
+def test_every_form_of_import_is_seen():
+    source = "import a.b\ndef f():\n from .. import c\nif TYPE_CHECKING:\n import d\nelse:\n from e import f"
+    assert imports(ast.parse(source), "skate._wire") == {"a.b", "skate.c", "e.f"}
+
+
+@pytest.mark.parametrize("part", FORBIDDEN)
+def test_imports_point_one_way(part):
+    assert not importers(f"skate/{part}", [f"skate.{other}" for other in FORBIDDEN[part]])
+
+
+def test_nothing_else_imports_the_alias_statically():
+    assert not {path for path in importers("skate", ["skate._compat"]) if "_compat" not in path.parts}
+
+
+def test_the_core_never_imports_ray():
+    assert not importers("skate", ["ray"])
+
+
+def test_import_skate_loads_only_what_a_first_task_needs():
+    loaded = subprocess.check_output([sys.executable, "-c", "import skate, sys; print(*sys.modules)"], text=True)
+    unneeded = {f"skate.{part}" for part in ("_cli", "_compat", "_head", "_local", "_node", "_worker", "util")}
+    assert not set(loaded.split()) & (HEAVY | unneeded)
