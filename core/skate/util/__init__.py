@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from skate.util import scheduling_strategies
+from skate.util._lookups import actor_death, get_node_ip_address, list_named_actors
 
 # Loading a submodule binds its name here. This one must be loaded first, so that the function takes the name over.
 from skate.util.placement_group import (
@@ -14,10 +18,54 @@ from skate.util.placement_group import (
 )
 
 __all__ = [
+    "ActorPool",
+    "Executor",
+    "actor_death",
+    "as_completed",
+    "deregister_serializer",
     "get_current_placement_group",
+    "get_node_ip_address",
     "get_placement_group",
+    "inspect_serializability",
+    "joblib",
+    "kv",
+    "list_named_actors",
+    "map_unordered",
+    "multiprocessing",
     "placement_group",
     "placement_group_table",
+    "queue",
+    "register_serializer",
     "remove_placement_group",
     "scheduling_strategies",
 ]
+
+_SUBMODULES = ("joblib", "kv", "multiprocessing", "queue")
+_HOMES = {
+    "ActorPool": "actor_pool",
+    "Executor": "_executor",
+    "as_completed": "_unordered",
+    "map_unordered": "_unordered",
+    "deregister_serializer": "_serialization",
+    "inspect_serializability": "_serialization",
+    "register_serializer": "_serialization",
+}
+
+if TYPE_CHECKING:
+    from skate.util import joblib, kv, multiprocessing, queue
+    from skate.util._executor import Executor
+    from skate.util._serialization import deregister_serializer, inspect_serializability, register_serializer
+    from skate.util._unordered import as_completed, map_unordered
+    from skate.util.actor_pool import ActorPool
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Load the rest on first use, since checking a task's options imports this package."""
+        if name in _SUBMODULES:
+            return importlib.import_module(f"skate.util.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"skate.util.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'skate.util' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,55 @@
+import os
+import time
+
+import pytest
+
+import skate
+from skate.util.joblib import register_ray
+from support import until
+
+joblib = pytest.importorskip("joblib")
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    register_ray()
+
+
+def test_registering_starts_nothing():
+    with joblib.parallel_config("ray"):
+        assert not skate.is_initialized()
+
+
+@pytest.mark.parametrize("return_as", ["list", "generator"])
+def test_results_keep_their_order(either, return_as):
+    parallel = joblib.Parallel(backend="skate", return_as=return_as)
+    assert list(parallel(joblib.delayed(abs)(-number) for number in range(200))) == list(range(200))
+
+
+def test_work_runs_in_tasks_with_the_given_options(cluster):
+    def where():
+        return os.getpid(), skate.get_runtime_context().get_assigned_resources()
+
+    with joblib.parallel_config("ray", ray_remote_args={"num_cpus": 0.5}):
+        assert joblib.effective_n_jobs(-1) == 2
+        [(pid, resources)] = joblib.Parallel()([joblib.delayed(where)()])
+    assert pid != os.getpid()
+    assert resources == {"CPU": 0.5}
+
+
+def test_an_error_stops_the_other_tasks(cluster):
+    with joblib.Parallel(backend="ray") as parallel:
+        with pytest.raises(ValueError, match="non-negative"):
+            parallel(joblib.delayed(time.sleep)(seconds) for seconds in (-1, 100, 100))
+        until(lambda: skate.available_resources().get("CPU") == 2)
+        assert parallel([joblib.delayed(abs)(-1)]) == [1]
+
+
+def test_scikit_learn_gives_the_same_scores(cluster):
+    pytest.importorskip("sklearn")
+    from sklearn import datasets, model_selection, tree
+
+    problem = tree.DecisionTreeClassifier(random_state=0), *datasets.load_iris(return_X_y=True)
+    with joblib.parallel_backend("ray"):
+        scores = model_selection.cross_val_score(*problem, n_jobs=-1)
+    assert list(scores) == list(model_selection.cross_val_score(*problem))
