@@ -52,6 +52,7 @@ __all__ = [
     "init",
     "is_initialized",
     "kill",
+    "map",
     "method",
     "nodes",
     "put",
@@ -61,11 +62,12 @@ __all__ = [
     "wait",
 ]
 
-_HOMES = {"alias_ray": "skate._compat"}
+_HOMES = {"alias_ray": "skate._compat", "map": "skate._map"}
 
 if TYPE_CHECKING:
     from skate import cloudpickle, util
     from skate._compat import alias_ray
+    from skate._map import map
 else:
 
     def __getattr__(name: str) -> Any:
