@@ -130,7 +130,7 @@ def test_queued_actor_call_is_skipped(gate):
     gate.arrivals(1)
     skipped, after = counter.add.remote(100), counter.add.remote(1)
     skate.cancel(skipped)
-    stays_pending(after)  # time for the cancellation to arrive
+    assert stays_pending(after)
     gate.open()
     assert skate.get(after) == 1
     assert_cancelled(skipped)
