@@ -1,3 +1,4 @@
+import cloudpickle
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -5,6 +6,12 @@ import skate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _test_module_travels_by_value(request):
+    """Workers cannot import a test module, so its functions and classes are sent to them, as a script's are."""
+    cloudpickle.register_pickle_by_value(request.module)
 
 
 @pytest.fixture

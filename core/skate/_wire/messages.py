@@ -98,6 +98,8 @@ class Needs(Key, frozen=True):
     node: str | None = None
     soft: bool = False
     spread: bool = False
+    wants_cpus_present: bool = False
+    """It holds no CPU, but belongs on a node that has some."""
 
 
 class Work(Key, frozen=True):
@@ -133,42 +135,6 @@ class ActorSpec(Message):
     """What a handle needs besides the actor's id. The node only passes it on."""
 
 
-# Starting
-
-
-class NodeConfig(Message):
-    session_dir: str
-    address: str
-    num_cpus: float | None = None
-    num_gpus: int | None = None
-    memory: int | None = None
-    resources: dict[str, float] = {}  # noqa: RUF012 (msgspec copies mutable defaults)
-    store_bytes: int | None = None
-    spill_dir: str | None = None
-    spill_quota: int | None = None
-    memory_limit: int | None = None
-
-
-class JobConfig(Message):
-    """A driver's first message."""
-
-    namespace: str
-    sys_path: list[str]
-    cwd: str
-    log_to_driver: bool
-
-
-class Welcome(Message):
-    """Tells a driver or worker who it is. A driver's comes with the descriptors of the store and of its log stream."""
-
-    client: bytes
-    job: str
-    node: str
-    namespace: str
-    session_dir: str
-    address: str
-
-
 # From a client to its node
 
 
@@ -176,6 +142,12 @@ class Holds(Message):
     """Objects that the client now holds (true) or has let go (false)."""
 
     changes: dict[bytes, bool]
+
+
+class Export(Message):
+    """The job is to hold this object until it ends."""
+
+    id: bytes
 
 
 class Put(Message):
@@ -268,8 +240,9 @@ class Yield(Message):
 
 class Done(Message):
     task: bytes
-    results: list[Value] | Failure
+    results: list[Value]
     seconds: float
+    failure: Failure | None = None
     retry: bool = False
 
 
@@ -356,6 +329,7 @@ class KvKeys(Message):
 Question: TypeAlias = (
     Watch
     | Allocate
+    | Cancel
     | CreateActor
     | FindActor
     | ListNames
@@ -376,8 +350,8 @@ class Ask(Message):
 
 
 ToNode: TypeAlias = (
-    JobConfig
-    | Holds
+    Holds
+    | Export
     | Put
     | Define
     | Submit
@@ -458,6 +432,8 @@ class Run(Message):
     args: Value
     inputs: list[Payload]
     placement: Placement | None
+    to_fetch: list[bytes] | None = None
+    """The inputs' ids, in place of values that are too many for one frame."""
 
 
 class Exit(Message):
@@ -465,70 +441,3 @@ class Exit(Message):
 
 
 ToWorker: TypeAlias = Load | Forget | Become | Run | LogLevels | Exit
-
-
-# From a node to a driver's printing thread
-
-
-class Output(Message):
-    is_error: bool
-    text: str
-
-
-class Logged(Message):
-    prefix: str
-    record: str
-    """The fields of a `logging.LogRecord`, in JSON."""
-
-
-class Notice(Message):
-    text: str
-
-
-ToPrinter: TypeAlias = Output | Logged | Notice
-
-
-# Between a node and its fork servers
-
-
-class Setup(Message):
-    """What turns a fresh process into one job's worker."""
-
-    welcome: Welcome
-    sys_path: list[str]
-    cwd: str
-    env: Env
-    gpus: tuple[str, ...] | None
-    """None when the node manages no GPUs."""
-    threads: int
-    descriptor_limit: int
-
-
-class Spawn(Message):
-    """Comes with the worker's five descriptors, in the order of `WorkerDescriptors`."""
-
-    setup: Setup
-    by_exec: bool
-
-
-class Stop(Message):
-    worker: bytes
-
-
-class Serving(Message):
-    """The server has imported its modules, and is still safe to fork."""
-
-
-class Spawned(Message):
-    worker: bytes
-    pid: int
-
-
-class Exited(Message):
-    worker: bytes
-    how: str
-    stack: str
-
-
-ToServer: TypeAlias = Spawn | Stop
-FromServer: TypeAlias = Serving | Spawned | Exited

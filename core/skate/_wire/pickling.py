@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import pickle
 import random
 import weakref
@@ -123,6 +124,8 @@ def _by_name(generator: Callable[[], object]) -> Reducer:
 
 # Keyed by name, so that a library is never imported just to find out that a value is not one of its own.
 _REDUCERS: dict[tuple[str, str], Reducer] = {
+    # Some releases of cloudpickle drop a function's file name, and with it the source lines of its tracebacks.
+    ("builtins", "code"): lambda code: (marshal.loads, (marshal.dumps(code),)),
     ("random", "Random"): _by_name(_python_generator),
     ("numpy.random.mtrand", "RandomState"): _by_name(_numpy_generator),
     ("numpy", "ndarray"): arrays.reduce_ndarray,

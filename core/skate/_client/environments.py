@@ -1,0 +1,81 @@
+"""Merges a `runtime_env` with its parent's, and takes copies of the folders that it names."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+from msgspec.structs import replace
+
+from skate._wire.messages import Env
+
+_CACHED = 256
+
+
+class Environments:
+    def __init__(self, base: Env, session_dir: str) -> None:
+        self.base = base
+        self._packages = f"{session_dir}/packages"
+        self._staged: dict[tuple[object, ...], str] = {}
+
+    def resolve(self, given: Mapping[str, Any]) -> Env:
+        given = {key: value for key, value in given.items() if value is not None}
+        if not given:
+            return self.base
+        declared = json.loads(self.base.declared)
+        fields: dict[str, Any] = {}
+        excludes = tuple(given.get("excludes", ()))
+        if "env_vars" in given:
+            fields["env_vars"] = _merge_variables(dict(self.base.env_vars), given["env_vars"])
+            given["env_vars"] = {**declared.get("env_vars", {}), **given["env_vars"]}
+        if "working_dir" in given:
+            fields["working_dir"] = self._stage("working_dir", given["working_dir"], excludes)
+        if "py_modules" in given:
+            fields["py_modules"] = tuple(self._stage("py_modules", item, excludes) for item in given["py_modules"])
+        if "pip" in given or "uv" in given:
+            fields["pip"] = _requirements(given.get("pip") or given.get("uv") or ())
+        if "worker_process_setup_hook" in given:
+            fields["setup_hook"] = cloudpickle.dumps(given["worker_process_setup_hook"])
+        return replace(self.base, **fields, declared=json.dumps(declared | given, default=_plain, sort_keys=True))
+
+    def _stage(self, key: str, source: Any, excludes: tuple[str, ...]) -> str:
+        """A folder is read once, when it is first named."""
+        from skate._client import packages
+
+        path = packages.locate(source)
+        if (key, path, excludes) not in self._staged:
+            if len(self._staged) >= _CACHED:
+                self._staged.clear()
+            self._staged[key, path, excludes] = packages.stage(key, path, excludes, self._packages)
+        return self._staged[key, path, excludes]
+
+
+def _merge_variables(parent: dict[str, str], child: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """What the parent does not define is left for the worker to expand."""
+    merged = dict(parent)
+    for name, text in child.items():
+        for known, value in parent.items():
+            text = text.replace(f"${{{known}}}", value)
+        merged[name] = text
+    return tuple(sorted(merged.items()))
+
+
+def _requirements(given: Any) -> tuple[str, ...]:
+    if isinstance(given, Mapping):
+        given = given.get("packages") or ()
+    if isinstance(given, str | os.PathLike):
+        try:
+            with open(given, encoding="utf-8-sig") as file:
+                given = file.read().splitlines()
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"pip must be a list of packages, or a requirements file in UTF-8: {error}") from None
+    return tuple(line for line in map(str.strip, given) if line and not line.startswith("#"))
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "__name__", type(value).__name__)

@@ -1,0 +1,52 @@
+"""The folder of each run, which holds its logs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import tempfile
+import time
+
+from skate.exceptions import RaySystemError
+
+_FINISHED_RUNS_KEPT = 10
+
+
+def make_session_dir(temp_dir: str | None) -> tuple[str, int]:
+    """Return the new folder, and a descriptor that marks it as in use for as long as it is open."""
+    root = os.path.join(os.path.abspath(temp_dir or tempfile.gettempdir()), f"skate-{os.getuid()}")
+    os.makedirs(root, 0o700, exist_ok=True)
+    found = os.lstat(root)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
+        raise RaySystemError(f"{root} is not a folder of this user's. Remove it, or pass another _temp_dir to init().")
+    os.chmod(root, 0o700)
+    _clear_old_runs(root)
+    folder = tempfile.mkdtemp(prefix=time.strftime("session-%Y%m%d-%H%M%S-"), dir=root)
+    lock = os.open(folder, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    os.mkdir(f"{folder}/logs", 0o700)
+    return folder, lock
+
+
+def _clear_old_runs(root: str) -> None:
+    finished = []
+    for entry in os.scandir(root):
+        with contextlib.suppress(OSError):  # it is in use, or another driver has just cleared it
+            if entry.name.startswith("session-") and _is_unused(entry.path):
+                finished.append((entry.stat().st_mtime_ns, entry.path))
+    for _, folder in sorted(finished)[:-_FINISHED_RUNS_KEPT]:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_unused(folder: str) -> bool:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(descriptor)
+    return True

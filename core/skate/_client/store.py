@@ -1,0 +1,146 @@
+"""Writes values into the node's store, and maps them out of it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from skate._client.ledger import Ledger
+from skate._client.link import Link
+from skate._processes import libc
+from skate._refs import ObjectRef
+from skate._wire.arrays import Memory
+from skate._wire.messages import Allocate, Blob
+from skate.exceptions import ObjectStoreFullError, OutOfDiskError
+
+_ALIGNMENT = 64
+_COPY_BELOW_BYTES = 256 * 1024
+_MOST_MAPPINGS = 30_000
+"""Linux allows a process about 65,000."""
+
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+_mapped: dict[int, ObjectRef[Any]] = {}
+"""The blob behind each live mapping. Holding its ref keeps the node from reusing the space."""
+
+
+class _Mapping(Memory):
+    """A private mapping, so writes to it reach nobody else. Unlike `mmap.mmap`, it uses up no descriptor."""
+
+    address: int
+    size: int
+
+    def __del__(self, unmap: Any = libc.munmap, mapped: Any = _mapped) -> None:
+        mapped.pop(self.address, None)
+        unmap(self.address, self.size)
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    """Where each part of a blob begins, and lastly where it ends."""
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
+    starts[-1] = starts[-2] + sizes[-1]
+    return starts
+
+
+class Store:
+    def __init__(self, descriptors: Sequence[int], link: Link, ledger: Ledger) -> None:
+        self._arena, self._spill = descriptors
+        self._link, self._ledger = link, ledger
+        self._window: memoryview | None = None
+        """One shared mapping of the whole arena, for writing."""
+
+    def write(self, ref: ObjectRef[Any], chunks: Sequence[Any], buffers: Sequence[memoryview]) -> Blob:
+        """Make `ref` a blob of a pickle's chunks and its buffers."""
+        sizes = (sum(map(len, chunks)), *map(len, buffers))
+        starts = _starts(sizes)
+        on_disk, offset, may_map = self._link.ask(Allocate(ref._id, starts[-1]))
+        for start, pieces in zip(starts, (chunks, *([buffer] for buffer in buffers)), strict=False):
+            position = offset + start
+            for piece in pieces:
+                if may_map:
+                    self._shared_window()[position : position + len(piece)] = piece
+                else:
+                    self._write_through(self._spill if on_disk else self._arena, memoryview(piece), position)
+                position += len(piece)
+        return Blob(ref._id, on_disk, offset, sizes)
+
+    def _shared_window(self) -> memoryview:
+        if self._window is None:
+            self._window = memoryview(mmap.mmap(self._arena, 0))
+        return self._window
+
+    @staticmethod
+    def _write_through(descriptor: int, data: memoryview, position: int) -> None:
+        size = len(data)
+        try:
+            while data:
+                written = os.pwrite(descriptor, data, position)
+                data, position = data[written:], position + written
+        except OSError as error:
+            kind = ObjectStoreFullError if error.errno == errno.ENOMEM else OutOfDiskError
+            raise kind(
+                f"Cannot store {size:,} bytes, because the disk that objects spill to is full ({error.strerror}). "
+                "Nothing already stored is lost. Drop refs that are no longer needed, or set "
+                "object_spilling_directory or object_store_memory in skate.init()."
+            ) from None
+
+    def read(self, blob: Blob) -> list[memoryview]:
+        """Return the pickle and its buffers. They are writable, and the stored value never changes."""
+        if self._link.end is not None:
+            self._link.send(None)  # which raises
+        starts = _starts(blob.sizes)
+        descriptor, size = self._spill if blob.on_disk else self._arena, starts[-1]
+        address = -1
+        if size >= _COPY_BELOW_BYTES and len(_mapped) < _MOST_MAPPINGS:
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            address = libc.mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, blob.offset)
+        if address == -1:
+            whole = rest = memoryview(bytearray(size))
+            while rest and (count := os.preadv(descriptor, [rest], blob.offset + size - len(rest))):
+                rest = rest[count:]
+        else:
+            mapping = _Mapping.from_address(address)
+            mapping.address, mapping.size = address, size
+            with self._link.lock:
+                _mapped[address] = self._ledger.adopt(blob.id)
+            whole = mapping.view(size)
+        return [whole[start : start + length] for start, length in zip(starts, blob.sizes, strict=False)]
+
+    def close(self) -> None:
+        """Arrays that are still alive stay valid."""
+        self._window = None
+        os.close(self._arena)
+        os.close(self._spill)
+
+
+# A forked child has the parent's mappings, but cannot hold refs. So the parent holds them until the child has gone,
+# which it learns from a pipe that only the child has open.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.pins = (list(_mapped.values()), *os.pipe()) if _mapped else None
+
+
+def _after_fork_in_parent() -> None:
+    if _forking.pins is not None:
+        (refs, reading, writing), _forking.pins = _forking.pins, None
+        os.close(writing)
+        threading.Thread(target=_hold_until_closed, args=(refs, reading), name="skate-pins", daemon=True).start()
+
+
+def _hold_until_closed(refs: list[ObjectRef[Any]], pipe: int) -> None:
+    os.read(pipe, 1)
+    os.close(pipe)
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)

@@ -1,0 +1,127 @@
+"""The deciding parts of a node, joined up, and what each of a client's messages does to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from skate._node.actors import Actor, Actors
+from skate._node.clients import Client, Job, Launcher, Worker
+from skate._node.groups import Groups
+from skate._node.lanes import Definition
+from skate._node.objects import Objects
+from skate._node.resources import Pool
+from skate._node.routing import Router
+from skate._node.scheduler import Scheduler
+from skate._node.starvation import warn_of_starvation
+from skate._node.tasks import Task, Tasks
+from skate._wire import messages as m
+
+
+class Core:
+    def __init__(
+        self, node_id: str, pool: Pool, launcher: Launcher, on_unread_error: Callable[[Job, m.Failure], None]
+    ) -> None:
+        self.pool = pool
+        self.objects = Objects(on_unread_error)
+        self.tasks = Tasks(self.objects)
+        self.groups = Groups(pool, self.objects)
+        self.router = Router(node_id, pool, self.groups)
+        self.scheduler = Scheduler(pool, self.groups, self.tasks, launcher)
+        self.actors = Actors(self.tasks, self.router, self.scheduler, launcher)
+        self.definitions: dict[bytes, Definition] = {}
+        self.now = 0.0
+        self.handlers: dict[type, Callable[[Any, Any], object]] = {
+            m.Holds: lambda client, holds: self.objects.change_holds(holds.changes, client),
+            m.Export: lambda client, export: self.objects.hold(export.id, client.job),
+            m.Seen: lambda client, seen: self.objects.mark_seen(seen.ids),
+            m.Put: self._put,
+            m.Define: self._define,
+            m.Submit: self._submit,
+            m.Call: self.actors.call,
+            m.CreateActor: self.actors.create,
+            m.Cancel: self._cancel,
+            m.Kill: self._kill,
+            m.Consumed: lambda client, consumed: self.tasks.on_consumed(consumed),
+            m.Hello: self._hello,
+            m.Started: lambda worker, started: self.scheduler.on_started(worker, started.task, self.now),
+            m.Blocked: lambda worker, blocked: self.scheduler.on_blocked(worker, blocked.task, blocked.blocked),
+            m.Yield: self.tasks.on_yield,
+            m.Done: self._done,
+            m.Farewell: self._farewell,
+        }
+
+    def settle(self) -> None:
+        """Draw every consequence of the events so far."""
+        self.tasks.advance()
+        while self.scheduler.is_dirty:
+            self.scheduler.schedule(self.now)
+            self.tasks.advance()
+
+    def tick(self) -> None:
+        self.scheduler.tick(self.now)
+        warn_of_starvation(self.scheduler, self.groups, self.pool, self.now)
+
+    def on_worker_exit(self, worker: Worker, how: str, was_retired: bool) -> None:
+        # What a task created is not lost because its worker was no longer needed.
+        takes_them_along = not was_retired or worker.host is not self.scheduler
+        worker.host.on_exit(worker, how)
+        self.actors.on_creator_gone(worker, takes_them_along)
+        for group in [group for group in self.groups.live.values() if group.creator is worker]:
+            group.creator = None
+            if takes_them_along:
+                self.scheduler.remove_group(group)
+        self.objects.release_all(worker)
+
+    def _put(self, client: Client, put: m.Put) -> None:
+        if put.id not in self.objects.entries:  # a client that was interrupted may send it again
+            self.objects.create(put.id, client)
+            self.objects.resolve(put.id, put.value, client.job)
+
+    def _define(self, client: Client, define: m.Define) -> None:
+        definition = self.definitions[define.id] = Definition(define.id, define.function, define.work, define.needs)
+        self.objects.pin([define.function])
+        self.objects.create(define.id, client).on_free = partial(self._undefine, definition)
+
+    def _undefine(self, definition: Definition) -> None:
+        del self.definitions[definition.id]
+        self.scheduler.forget(definition)
+        self.objects.unpin([definition.function])
+
+    def _submit(self, client: Client, submit: m.Submit) -> None:
+        definition = self.definitions[submit.definition]
+        route = self.router.route(definition, client)
+        inputs = submit.inputs or ()
+        task = Task(
+            submit.id, client, self.scheduler, definition.work, submit.args, inputs, definition.id, submit.parent, route
+        )
+        self.tasks.add(task, route.refusal)
+
+    def _done(self, worker: Worker, done: m.Done) -> None:
+        if (task := worker.queue.get(done.task)) is None:  # its actor was killed meanwhile
+            return
+        if done.failure is None and len(done.results) < task.work.returns:
+            raise ValueError(f"{task.work.name}() came back with too few results.")
+        del worker.queue[done.task]
+        worker.host.on_done(worker, task, done)
+
+    def _cancel(self, client: Client, cancel: m.Cancel) -> m.Failure | None:
+        task = self.tasks.unfinished.get(cancel.task)
+        if cancel.force and task is not None and task.venue is not self.scheduler:
+            return m.Failure("ValueError", "force=True is for tasks. To end an actor's process, use skate.kill().")
+        for task in self.tasks.cancel(cancel.task, cancel.recursive):
+            if cancel.force and task.worker is not None and task.venue is self.scheduler:
+                self.scheduler.stop(task.worker, m.Failure("TaskCancelledError", ""), task)
+        return None
+
+    def _kill(self, client: Client, kill: m.Kill) -> None:
+        if (actor := self.actors.known.get(kill.actor)) is not None:
+            actor.end("skate.kill() was called on it.", may_restart=not kill.no_restart)
+
+    def _hello(self, worker: Worker, hello: m.Hello) -> None:
+        worker.is_up = self.scheduler.is_dirty = True
+
+    def _farewell(self, worker: Worker, farewell: m.Farewell) -> None:
+        if isinstance(actor := worker.host, Actor) and actor.worker is worker:
+            actor.end(farewell.reason, farewell.may_restart, gently=True)

@@ -1,0 +1,100 @@
+"""Placement groups: bundles of resources that are reserved all together or not at all."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+from skate._head.tables import Names
+from skate._node.clients import Client
+from skate._node.objects import Objects
+from skate._node.resources import Grant, Pool, describe
+from skate._wire.messages import Amounts, CreateGroup, Failure
+
+_REMOVED_GROUPS_KEPT = 1000
+
+
+class Group:
+    def __init__(self, request: CreateGroup, creator: Client, now: float) -> None:
+        self.id = request.id
+        self.request = request
+        self.job = creator.job
+        self.creator: Client | None = None if request.detached else creator
+        self.created_at = now
+        self.state = "PENDING"
+        self.grants: list[Grant] = []
+        self.pools: list[Pool] = []
+        """One for each bundle, once it is placed."""
+        self.tenants = 0
+        """Workers that hold part of it. Its resources go back only when they have gone."""
+
+
+class Groups:
+    def __init__(self, pool: Pool, objects: Objects) -> None:
+        self._pool, self._objects = pool, objects
+        self._names: Names[Group] = Names()
+        self.live: dict[bytes, Group] = {}
+        self.removed: OrderedDict[bytes, Group] = OrderedDict()
+        self.pending: dict[tuple[Amounts, ...], OrderedDict[bytes, Group]] = {}
+        """By shape, so that one attempt answers for every group of that shape."""
+
+    def create(self, request: CreateGroup, creator: Client, now: float) -> Failure | None:
+        is_too_wide = request.strategy == "STRICT_SPREAD" and len(request.bundles) > 1
+        if is_too_wide or self._pool.emptied().acquire_all(_largest_first(request.bundles)) is None:
+            asked = ", ".join(map(describe, request.bundles[:20]))
+            return Failure(
+                "TaskUnschedulableError",
+                f"The {request.strategy} placement group [{asked}] can never be placed: the cluster is one node with "
+                f"{describe(self._pool.total.items())}. Ask for less, or declare more in skate.init().",
+            )
+        group = Group(request, creator, now)
+        if request.name and self._names.claim(group.job.config.namespace, request.name, group) is not group:
+            return Failure("ValueError", f"A placement group named {request.name!r} exists. Choose another name.")
+        self.live[group.id] = group
+        self.pending.setdefault(tuple(request.bundles), OrderedDict())[group.id] = group
+        self._objects.create_pinned(group.id, group.job)
+        return None
+
+    def place(self) -> None:
+        for bundles, line in list(self.pending.items()):
+            ordered = _largest_first(bundles)
+            while line and (grants := self._pool.acquire_all(ordered)) is not None:
+                group = line.popitem(last=False)[1]
+                group.state, group.grants = "CREATED", grants
+                by_shape: dict[Amounts, list[Grant]] = {}
+                for grant in reversed(grants):
+                    by_shape.setdefault(grant.amounts, []).append(grant)
+                group.pools = [Pool(dict(bundle), dict(by_shape[bundle].pop().gpus)) for bundle in bundles]
+                self._objects.resolve(group.id, group.request.ready, group.job)
+            if not line:
+                del self.pending[bundles]
+
+    def remove(self, group: Group) -> None:
+        if group.state == "PENDING":
+            shape = tuple(group.request.bundles)
+            del self.pending[shape][group.id]
+            if not self.pending[shape]:
+                del self.pending[shape]
+            self._objects.resolve(group.id, removal(group.id), group.job)
+        if group.request.name:
+            self._names.release(group.job.config.namespace, group.request.name)
+        group.state, group.creator = "REMOVED", None
+        self.removed[group.id] = self.live.pop(group.id)
+        if len(self.removed) > _REMOVED_GROUPS_KEPT:
+            self._objects.unpin([self.removed.popitem(last=False)[0]])
+        self.settle(group)
+
+    @staticmethod
+    def settle(group: Group) -> None:
+        if group.state == "REMOVED" and not group.tenants:
+            while group.grants:
+                group.grants.pop().release()
+
+
+def removal(id: bytes, for_actor: bool = False) -> Failure:
+    kind = "ActorPlacementGroupRemoved" if for_actor else "TaskPlacementGroupRemoved"
+    return Failure(kind, f"The placement group {id.hex()} was removed, along with the work in it.")
+
+
+def _largest_first(bundles: list[Amounts] | tuple[Amounts, ...]) -> list[Amounts]:
+    """Shares of GPUs pack better in this order."""
+    return sorted(bundles, key=lambda bundle: -dict(bundle).get("GPU", 0))

@@ -1,0 +1,85 @@
+"""Finds what this process may use of the machine: CPUs, memory and GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cgroup_folders(controller: str, root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> Iterator[Path]:
+    """This process's cgroup and those above it, in either version. A container sees only some of them."""
+    for line in read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(",") or not controllers:
+            own = Path(path.lstrip("/"))
+            for folder in (own, *own.parents):
+                yield root / (controller if controllers else "") / folder
+
+
+def read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def cpu_count(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    limits: list[float] = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for folder in cgroup_folders("cpu", root, membership):
+        fields = read(folder / "cpu.max").split() or [read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(field.isdigit() for field in fields):
+            limits.append(int(fields[0]) / int(fields[1]))
+    return max(1, int(min(limits)))
+
+
+def memory_limit(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> tuple[int, Path | None]:
+    """The bytes of memory, and the cgroup that limits them if one does."""
+    found: tuple[int, Path | None] = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), None
+    for folder in cgroup_folders("memory", root, membership):
+        limit = read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")
+        if limit.isdigit() and int(limit) < found[0]:
+            found = int(limit), folder
+    return found
+
+
+def find_gpus(declared: int | None) -> tuple[list[str], str | None]:
+    """The ids that CUDA knows the node's GPUs by, and their model."""
+    if declared == 0:
+        return [], None
+    names = _gpu_names()
+    count = len(names) if declared is None else declared
+    ids = [str(index) for index in range(count)]
+    if (outer := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        visible = [id for id in map(str.strip, outer.split(",")) if id not in ("", "-1", "NoDevFiles")]
+        if declared is not None and declared > len(visible):
+            raise ValueError(
+                f"num_gpus={declared}, but CUDA_VISIBLE_DEVICES={outer!r} allows {len(visible)}. "
+                "Lower num_gpus, or unset the variable."
+            )
+        ids = visible[:count]
+    return ids, gpu_model(names[0]) if names and ids else None
+
+
+def gpu_model(name: str) -> str:
+    """ "NVIDIA A100-SXM4-40GB" is an "A100", and "Tesla T4" a "T4"."""
+    words = name.replace("-", " ").split()
+    return next((word for word in words if any(map(str.isdigit, word))), words[-1])
+
+
+def _gpu_names() -> list[str]:
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
+        finally:
+            pynvml.nvmlShutdown()
+    return []

@@ -1,0 +1,217 @@
+"""A running node: the deciding core, with the sockets, processes, files and clock around it."""
+
+from __future__ import annotations
+
+import os
+import resource
+import shutil
+import socket
+import time
+from functools import partial
+from itertools import count
+
+from skate._node import machine, pressure
+from skate._node.clients import Client, Flavor, Job, Worker
+from skate._node.core import Core
+from skate._node.launcher import ProcessLauncher
+from skate._node.logs import Relay
+from skate._node.loop import Link, Loop
+from skate._node.memory import MemoryWatch
+from skate._node.questions import Questions
+from skate._node.resources import Pool
+from skate._node.store import Store
+from skate._wire import ids
+from skate._wire import messages as m
+from skate._wire.launch import JobConfig, NodeConfig, Setup, Welcome
+
+_TICK_S = 0.1
+_STORE_SHARE = 0.3
+_SHUTDOWN_GRACE_S = 2.0
+_UNREAD_ERRORS_QUIET_S = 5.0
+
+
+class Node:
+    def __init__(self, config: NodeConfig) -> None:
+        self.config = config
+        self.relays: dict[Job, Relay] = {}
+        self._id = os.urandom(ids.NODE_BYTES)
+        self._client_numbers = count(1)
+        self._descriptor_limit = _raise_descriptor_limit()
+        self._umask = os.umask(0o077)
+        self._loop = Loop()
+        self._memory = MemoryWatch(config.memory_limit, self._worker_pids, self._report_shortage)
+        self._victim: Worker | None = None
+        self._relieved_at = 0.0
+        self._unread_error_at: dict[tuple[Job, str], float] = {}
+        self._is_stopping = False
+
+        capacity = config.store_bytes or int(self._memory.total * _STORE_SHARE)
+        self._pool = _measure(config, max(0, self._memory.total - capacity))
+        self.core = Core(self._id.hex(), self._pool, self, self._on_unread_error)
+        spill_dir = config.spill_dir or config.session_dir
+        self._store = Store(self.core.objects, self._loop.call_soon, capacity, spill_dir, config.spill_quota)
+        self._launcher = ProcessLauncher(self, self._loop, self._store.descriptors)
+        self._handlers = self.core.handlers | {
+            m.Ask: Questions(self.core, self._store, self._id.hex(), config.address).on_ask,
+            m.Imported: lambda client, imported: self._launcher.servers.want(imported.modules),
+            m.LogLevels: self._on_log_levels,
+        }
+
+    def add_driver(self, connection: socket.socket, config: JobConfig) -> None:
+        """The node ends with this driver."""
+        id = self.next_client_id()
+        ours, theirs = socket.socketpair()
+        relay = Relay(f"{self.config.session_dir}/logs/job-{id.hex()}.log", ours, config.log_to_driver)
+        job = Job(id.hex(), config, relay.warn)
+        self.relays[job] = relay
+        link = Link(self._loop)
+        driver = Client(id, job, link)
+        link.attach(connection)
+        link.listen(m.ToNode, partial(self.on_messages, driver), self.stop)
+        link.give([*map(os.dup, self._store.descriptors), theirs.detach()])
+        link.put(self._welcome(driver))
+
+    def run(self, parent: int) -> None:
+        self._memory.start()
+        loop, core = self._loop, self.core
+        throttle = core.scheduler.throttle
+        core.now = next_tick = time.monotonic()
+        while not self._is_stopping:
+            loop.flush()
+            loop.poll(min(next_tick, throttle.wake_at) - core.now)
+            now = core.now = time.monotonic()
+            if now >= next_tick:
+                next_tick = now + _TICK_S
+                self._tick(now)
+                if os.getppid() != parent:  # a child that the driver forked can keep its socket open
+                    self.stop()
+            if now >= throttle.wake_at:
+                core.scheduler.is_dirty = True
+            if not self._is_stopping:
+                core.settle()
+        self._shut_down()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    def _tick(self, now: float) -> None:
+        self.core.tick()
+        self._launcher.tick(now)
+        self._store.tick(now, self._memory.is_short)
+
+    def _shut_down(self) -> None:
+        """Workers with nothing to do get a moment to run their exit handlers."""
+        self._handlers = {}
+        launcher = self._launcher
+        for process in list(launcher.processes.values()):
+            (launcher.kill if process.worker.queue else launcher.retire)(process.worker)
+        deadline = time.monotonic() + _SHUTDOWN_GRACE_S
+        while launcher.processes and (remaining := deadline - time.monotonic()) > 0:
+            self._loop.flush()
+            self._loop.poll(remaining)
+        launcher.servers.shutdown()
+        shutil.rmtree(f"{self.config.session_dir}/packages", ignore_errors=True)
+        for relay in self.relays.values():
+            relay.close(timeout=60)
+
+    # For the core, which is made before the launcher
+
+    def start(self, flavor: Flavor) -> Worker:
+        return self._launcher.start(flavor)
+
+    def retire(self, worker: Worker) -> None:
+        self._launcher.retire(worker)
+
+    def kill(self, worker: Worker) -> None:
+        self._launcher.kill(worker)
+
+    # For the launcher
+
+    def next_client_id(self) -> bytes:
+        return ids.client_id(self._id, next(self._client_numbers))
+
+    def setup_for(self, worker: Worker) -> Setup:
+        job, env, gpus, threads = worker.flavor
+        return Setup(
+            self._welcome(worker),
+            job.config.sys_path,
+            job.config.cwd,
+            env,
+            gpus if self._pool.total_gpus else None,
+            threads,
+            self._descriptor_limit,
+            self._umask,
+            self._store.descriptors,
+        )
+
+    def on_messages(self, client: Client, messages: list[m.ToNode]) -> None:
+        if handlers := self._handlers:
+            for message in messages:
+                handlers[type(message)](client, message)
+
+    def on_worker_exit(self, worker: Worker, how: str) -> None:
+        if worker is self._victim:
+            self._victim, self._relieved_at = None, time.monotonic()
+        if not self._is_stopping:
+            self._store.forget(worker)
+            self.core.on_worker_exit(worker, how, was_retired=worker in self._launcher.retired)
+
+    def _welcome(self, client: Client) -> Welcome:
+        job, config = client.job, self.config
+        return Welcome(client.id, job.id, self._id.hex(), job.config.namespace, config.session_dir, config.address)
+
+    def _on_log_levels(self, client: Client, levels: m.LogLevels) -> None:
+        client.job.log_levels = levels.levels
+        for process in self._launcher.processes.values():
+            if process.worker.job is client.job:
+                process.channel.put(levels)
+
+    def _on_unread_error(self, job: Job, failure: m.Failure) -> None:
+        if failure.kind != "RayTaskError" or os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") == "1":
+            return
+        now = self.core.now
+        if (job, failure.function) not in self._unread_error_at:
+            job.warn(f"Unhandled error, whose ref was dropped before anything read it:\n{failure.text}")
+            self._unread_error_at[job, failure.function] = now
+        self._unread_error_at = {
+            key: at for key, at in self._unread_error_at.items() if now - at < _UNREAD_ERRORS_QUIET_S
+        }
+
+    # From the thread that watches memory
+
+    def _worker_pids(self) -> list[int]:
+        return [pid for process in list(self._launcher.processes.values()) if (pid := process.worker.pid)]
+
+    def _report_shortage(self, usage: dict[int, int], shortage: str) -> None:
+        self._loop.call_soon(partial(self._relieve, usage, shortage, time.monotonic()))
+
+    def _relieve(self, usage: dict[int, int], shortage: str, measured_at: float) -> None:
+        """One at a time, and only on figures from after the last one has gone."""
+        if self._victim is None and measured_at > self._relieved_at + _TICK_S and not self._is_stopping:
+            workers = (process.worker for process in self._launcher.processes.values())
+            by_worker = {worker: usage[worker.pid] for worker in workers if worker.pid in usage}
+            if not any(worker.is_ending for worker in by_worker):
+                victim = pressure.relieve(self.core.scheduler, by_worker, shortage)
+                self._victim = victim if victim is not None and victim.is_ending else None
+
+
+def _measure(config: NodeConfig, memory: int) -> Pool:
+    gpus, model = machine.find_gpus(config.num_gpus)
+    amounts = {
+        "CPU": machine.cpu_count() if config.num_cpus is None else config.num_cpus,
+        "GPU": len(gpus),
+        "memory": memory if config.memory is None else config.memory,
+        **({f"accelerator_type:{model}": 1} if model else {}),
+        f"node:{config.address}": 1,
+        "node:__internal_head__": 1,
+        **config.resources,
+    }
+    total = {name: round(amount * m.UNITS) for name, amount in amounts.items() if amount}
+    return Pool(total, dict.fromkeys(gpus, m.UNITS))
+
+
+def _raise_descriptor_limit() -> int:
+    """The node has six descriptors for each worker. Return the limit that it had, which workers keep."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240) if hard == resource.RLIM_INFINITY else hard, hard))
+    return soft

@@ -1,0 +1,66 @@
+"""Finds the lane for a definition's tasks, or the reason that they could never run."""
+
+from __future__ import annotations
+
+from weakref import WeakValueDictionary
+
+from skate._node.clients import Client
+from skate._node.groups import Groups, removal
+from skate._node.lanes import Definition, Lane, Route, Shape
+from skate._node.resources import Pool, describe
+from skate._wire import limits
+from skate._wire.messages import UNITS, Failure, Placement
+
+
+class Router:
+    def __init__(self, node_id: str, pool: Pool, groups: Groups) -> None:
+        self._node_id, self._pool, self._groups = node_id, pool, groups
+        self._lanes: WeakValueDictionary[Shape, Lane] = WeakValueDictionary()
+
+    def route(self, definition: Definition, caller: Client) -> Route:
+        key = caller.depth, caller.placement
+        if (route := definition.routes.get(key)) is None:
+            route = definition.routes[key] = self._plan(definition, caller)
+        return route
+
+    def _plan(self, definition: Definition, caller: Client) -> Route:
+        needs, inherited = definition.needs, caller.placement
+        placement = needs.placement
+        if placement is None and needs.follows_parent and inherited is not None and inherited.capture_children:
+            placement = Placement(inherited.group, capture_children=True)
+        shape = Shape(caller.job, needs.resources, needs.env, placement, caller.depth + 1, definition.house is not None)
+        if (lane := self._lanes.get(shape)) is None:
+            lane = self._lanes[shape] = Lane(shape, self._groups.live.get(placement.group) if placement else None)
+        return Route(definition, lane, self._refusal(definition, lane))
+
+    def _refusal(self, definition: Definition, lane: Lane) -> Failure | None:
+        needs, shape, name = definition.needs, lane.shape, definition.work.name
+        kind = "ActorUnschedulableError" if shape.for_actors else "TaskUnschedulableError"
+        if shape.depth > limits.NESTING_DEPTH:
+            text = f"{name}() is nested over {limits.NESTING_DEPTH:,} calls deep. Look for endless recursion."
+            return Failure("RaySystemError", text)
+        if needs.node not in (None, self._node_id) and not needs.soft:
+            return Failure(kind, f"{name}() must run on the node {needs.node}, which is not in skate.nodes().")
+        if shape.placement is None and needs.wants_cpus_present and "CPU" not in self._pool.total:
+            return Failure(kind, f"{name}() needs a node with a CPU, and there is none. Give it num_cpus=0.")
+        if shape.placement is None:
+            pools, where, remedy = [self._pool], "the cluster has", "declare more in skate.init()"
+        elif lane.group is None:
+            return removal(shape.placement.group, shape.for_actors)
+        else:
+            bundles = [Pool(dict(bundle), _devices(dict(bundle))) for bundle in lane.group.request.bundles]
+            pools, where, remedy = lane.bundles(bundles), "its placement group offers", "make the bundles larger"
+        if any(pool.emptied().acquire(shape.resources) for pool in pools):
+            return None
+        offered = ", ".join(describe(pool.total.items()) for pool in pools[:20])
+        return Failure(
+            kind,
+            f"{name}() can never be scheduled: it asks for {describe(shape.resources)}, and {where} {offered}. "
+            f"Ask for less, or {remedy}.",
+        )
+
+
+def _devices(bundle: dict[str, int]) -> dict[str, int]:
+    """Stand-ins for the GPUs that a bundle will have."""
+    amount = bundle.get("GPU", 0)
+    return {str(start): min(UNITS, amount - start) for start in range(0, amount, UNITS)}

@@ -1,0 +1,100 @@
+"""The node's fork servers. One serves; a replacement that has imported more may be warming up beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+from collections.abc import Callable
+from functools import partial
+
+from skate._node.loop import Link, Loop
+from skate._processes import describe_exit, kill_strays, python_command
+from skate._wire.launch import PRELOADABLE, Exited, FromServer, Serving, Spawned
+
+
+class Server:
+    def __init__(self, loop: Loop, modules: frozenset[str], store: tuple[int, int]) -> None:
+        self.modules = modules
+        self.workers: set[bytes] = set()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            names = [name for name in PRELOADABLE if name in modules]
+            command = python_command("skate._worker.server", theirs.fileno(), os.getpid(), *names)
+            self.process = subprocess.Popen(command, pass_fds=(theirs.fileno(), *store))
+        self.link = Link(loop)
+        self.link.attach(ours)
+
+
+class Servers:
+    def __init__(self, loop: Loop, store: tuple[int, int], on_news: Callable[[Spawned | Exited], None]) -> None:
+        self._loop, self._store, self._on_news = loop, store, on_news
+        self._all: list[Server] = []
+        self._closing: list[subprocess.Popen[bytes]] = []
+        self._warming: Server | None = None
+        self._wanted: frozenset[str] = frozenset()
+        self._refused: frozenset[str] = frozenset()
+        self._serving: Server | None = self._start(frozenset())
+
+    def serving(self) -> Server:
+        if self._serving is None:
+            self._serving = self._start(frozenset())
+        return self._serving
+
+    def want(self, modules: list[str]) -> None:
+        self._wanted |= set(modules) & set(PRELOADABLE)
+
+    def tick(self) -> None:
+        wanted = self._wanted - self._refused
+        if self._warming is None and self._serving is not None and wanted - self._serving.modules:
+            with contextlib.suppress(OSError):
+                self._warming = self._start(wanted)
+        for server in [server for server in self._all if server not in (self._serving, self._warming)]:
+            if not server.workers:
+                self._close(server)
+        self._closing = [process for process in self._closing if process.poll() is None]
+
+    def _start(self, modules: frozenset[str]) -> Server:
+        server = Server(self._loop, modules, self._store)
+        server.link.listen(FromServer, partial(self._on_messages, server), partial(self._on_death, server))
+        self._all.append(server)
+        return server
+
+    def _on_messages(self, server: Server, messages: list[FromServer]) -> None:
+        for message in messages:
+            if not isinstance(message, Serving):
+                if isinstance(message, Exited):
+                    server.workers.discard(message.worker)
+                self._on_news(message)
+            elif server is self._warming:
+                self._serving, self._warming = server, None
+
+    def _on_death(self, server: Server) -> None:
+        self._all.remove(server)
+        server.process.kill()
+        how = f"lost its fork server, which {describe_exit(server.process.wait())}."
+        # Its workers are this process's now. They must be gone before their objects' space is used again.
+        kill_strays({process.pid for process in (*self._closing, *(other.process for other in self._all))})
+        if server is self._warming:
+            self._refused |= server.modules - (self._serving.modules if self._serving else frozenset())
+            self._warming = None
+        elif server is self._serving:
+            self._serving = None
+        for worker in server.workers:
+            self._on_news(Exited(worker, how))
+
+    def _close(self, server: Server) -> None:
+        self._all.remove(server)
+        server.link.close()
+        self._closing.append(server.process)
+
+    def shutdown(self) -> None:
+        for server in list(self._all):
+            if not server.workers:
+                server.process.kill()
+            self._close(server)  # it ends its workers and their descendants
+        for process in self._closing:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+        kill_strays()

@@ -1,0 +1,224 @@
+"""The life of a task or actor call: its inputs, retries, results and cancellation. A venue decides where it runs."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from skate._node.clients import Client, Worker
+from skate._node.objects import Objects
+from skate._wire import limits
+from skate._wire.ids import item_id, result_ids
+from skate._wire.messages import STREAMING, Consumed, Done, Failure, Interrupt, Item, Run, Value, Work, Yield, refs_in
+
+FALSE_STARTS = 5
+"""How often a task or actor is given a worker that dies before it is up."""
+
+_NONE = pickle.dumps(None)
+_INPUTS_PER_FRAME = limits.FRAME_BYTES // limits.INLINE_BYTES // 2
+
+
+class Venue(Protocol):
+    def expect(self, task: Task) -> None:
+        """The task has been submitted, and is waiting for inputs."""
+
+    def admit(self, task: Task) -> None:
+        """Its inputs exist."""
+
+    def readmit(self, task: Task) -> None:
+        """It is to run again, ahead of what came after it."""
+
+    def withdraw(self, task: Task) -> bool:
+        """Take it out of wherever it waits. False means that a worker has begun it."""
+
+
+class Stream(Struct, gc=False):
+    yielded: int = 0
+    consumed: int = 0
+
+
+class Task(Struct, gc=False, eq=False):
+    id: bytes
+    caller: Client
+    venue: Venue
+    work: Work
+    args: Value
+    inputs: Sequence[bytes]
+    source: bytes
+    """The id of its definition or actor, which it keeps alive."""
+    parent: bytes | None
+    place: Any = None
+    """The venue's own."""
+    missing: int = 0
+    retries_used: int = 0
+    false_starts: int = 0
+    worker: Worker | None = None
+    is_cancelled: bool = False
+    stream: Stream | None = None
+    children: set[bytes] | None = None
+    on_finish: Callable[[Failure | None], None] | None = None
+
+    def may_retry(self) -> bool:
+        return not self.is_cancelled and (self.work.max_retries < 0 or self.retries_used < self.work.max_retries)
+
+
+class Tasks:
+    def __init__(self, objects: Objects) -> None:
+        self.objects = objects
+        self.unfinished: dict[bytes, Task] = {}
+
+    def add(self, task: Task, refusal: Failure | None = None) -> None:
+        objects, id, returns = self.objects, task.id, task.work.returns
+        if returns == 1:
+            objects.create(id, task.caller, watch=True)
+        elif returns == STREAMING:
+            task.stream = Stream()
+            entry = objects.create(id, task.caller, watch=True)
+            if task.work.backpressure:  # with nobody to read it, it would wait for ever
+                entry.on_free = lambda: self.cancel(id)
+        elif returns:
+            for result in result_ids(id, returns):
+                objects.create(result, task.caller, watch=True)
+        objects.pin(self._kept_by(task))
+        self.unfinished[id] = task
+        if task.parent is not None and (parent := self.unfinished.get(task.parent)) is not None:
+            if parent.children is None:
+                parent.children = set()
+            parent.children.add(id)
+        if len(self.unfinished) > limits.UNFINISHED_TASKS:
+            refusal = Failure(
+                "RaySystemError",
+                f"{limits.UNFINISHED_TASKS:,} tasks are already unfinished, which is the limit. "
+                "Submit more as they finish, with skate.map() or skate.wait().",
+            )
+        if refusal is not None:
+            self.finish(task, refusal)
+        elif not task.inputs:
+            task.venue.admit(task)
+        elif missing := objects.depend(task):
+            task.missing = missing
+            task.venue.expect(task)
+        else:
+            self._check_inputs(task)
+
+    @staticmethod
+    def _kept_by(task: Task) -> Sequence[bytes]:
+        if type(task.args) is bytes and not task.inputs:
+            return (task.source,)
+        return (task.source, *task.inputs, *refs_in(task.args))
+
+    def advance(self) -> None:
+        """Follow up on objects that have resolved or been freed."""
+        satisfied, finalizers = self.objects.satisfied, self.objects.finalizers
+        while satisfied or finalizers:
+            if not satisfied:
+                finalizers.popleft()()
+                continue
+            task = satisfied.popleft()
+            task.missing -= 1
+            if task.missing == 0 and self.unfinished.get(task.id) is task:
+                self._check_inputs(task)
+
+    def _check_inputs(self, task: Task) -> None:
+        for id in task.inputs:
+            if type(payload := self.objects.payload(id)) is Failure:
+                self.objects.mark_seen(task.inputs)
+                task.venue.withdraw(task)
+                self.finish(task, payload)
+                return
+        task.venue.admit(task)
+
+    def send(self, task: Task, worker: Worker, work: bytes | Work, ticketed: bool = True) -> None:
+        task.worker = worker
+        worker.queue[task.id] = task
+        run = Run(task.id, worker.channel.issue_ticket() if ticketed else 0, work, task.args, [], worker.placement)
+        if len(task.inputs) > _INPUTS_PER_FRAME:
+            run.to_fetch = list(task.inputs)
+        elif task.inputs:
+            run.inputs = list(map(self.objects.payload, task.inputs))
+        worker.channel.put(run)
+
+    def on_done(self, task: Task, done: Done) -> None:
+        task.worker = None
+        if done.retry and task.may_retry():
+            task.retries_used += 1
+            task.venue.readmit(task)
+        else:
+            self.finish(task, done.failure or done.results)
+
+    def on_lost(self, task: Task, failure: Failure) -> None:
+        """Its worker died while it may have been running."""
+        self.on_done(task, Done(task.id, [], 0, failure, retry=True))
+
+    def finish(self, task: Task, outcome: list[Value] | Failure) -> None:
+        """Publish the outcome of a task that its venue no longer has."""
+        objects, id, returns, job = self.objects, task.id, task.work.returns, task.caller.job
+        del self.unfinished[id]
+        task.worker = None
+        if task.is_cancelled:
+            outcome = Failure("TaskCancelledError", f"{task.work.name}() was cancelled.")
+        if task.missing:
+            objects.undepend(task)
+        if task.stream is not None:
+            if isinstance(outcome, Failure):
+                self._publish(task, task.stream, outcome)
+            task.caller.link.put(Item(id, task.stream.yielded, None))
+            objects.resolve(id, _NONE, job)
+        elif isinstance(outcome, Failure):
+            for result in result_ids(id, returns) if task.on_finish is None else ():
+                objects.resolve(result, outcome, job)
+        elif returns == 1:
+            objects.resolve(id, outcome[0], job)
+        else:
+            for result, value in zip(result_ids(id, returns), outcome, strict=False):
+                objects.resolve(result, value, job)
+        if task.on_finish is not None:
+            task.on_finish(outcome if isinstance(outcome, Failure) else None)
+        objects.unpin(self._kept_by(task))
+        if task.parent is not None and (parent := self.unfinished.get(task.parent)) is not None and parent.children:
+            parent.children.discard(id)
+
+    def on_yield(self, worker: Worker, item: Yield) -> None:
+        task = worker.queue.get(item.task)
+        if task is None or task.stream is None or task.is_cancelled:
+            return
+        if item.index == task.stream.yielded:
+            self._publish(task, task.stream, item.value)
+        elif task.work.backpressure:  # a retry is catching up with what the last attempt yielded
+            worker.link.put(Consumed(task.id, task.stream.consumed))
+
+    def _publish(self, task: Task, stream: Stream, payload: Value | Failure) -> None:
+        id = item_id(task.id, stream.yielded)
+        if task.id in task.caller.held:
+            self.objects.create(id, task.caller)
+            task.caller.link.put(Item(task.id, stream.yielded, payload))
+        self.objects.resolve(id, payload, task.caller.job)
+        stream.yielded += 1
+
+    def on_consumed(self, consumed: Consumed) -> None:
+        task = self.unfinished.get(consumed.task)
+        if task is not None and task.stream is not None:
+            task.stream.consumed = consumed.count
+            if task.worker is not None:
+                task.worker.link.put(consumed)
+
+    def cancel(self, id: bytes, recursive: bool = True) -> list[Task]:
+        """Return those of the cancelled tasks that were running, and have been asked to stop."""
+        running = []
+        work = [id]
+        for id in work:
+            if (task := self.unfinished.get(id)) is None:
+                continue
+            if recursive and task.children:
+                work += task.children
+            was_cancelled, task.is_cancelled = task.is_cancelled, True
+            if task.venue.withdraw(task):
+                self.finish(task, [])
+            elif task.worker is not None:
+                running.append(task)
+                if not was_cancelled:
+                    task.worker.link.put(Interrupt(id))
+        return running

@@ -1,0 +1,89 @@
+"""Starting Skate's own processes, and making sure that none outlives its parent."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import glob
+import os
+import signal
+import sys
+from collections.abc import Container
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def python_command(module: str, *arguments: object, python: str = sys.executable) -> list[str]:
+    """The command that runs `module.main()` with this very copy of Skate, wherever its imports come from."""
+    # The current directory comes off the path, so that a user's `random.py` cannot break the runtime.
+    script = (
+        "import sys; sys.path = [p for p in sys.path if p]; "
+        f"sys.path += [p for p in {_absolute_path()!r} if p not in sys.path]; "
+        f"from {module} import main; main()"
+    )
+    return [python, "-c", script, *map(str, arguments)]
+
+
+def _absolute_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies, so that it can be found."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def outlive_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def children_of(pid: int) -> list[int]:
+    """On Linux, a process's children, without the scan of every process that psutil makes."""
+    children: list[int] = []
+    for path in glob.glob(f"/proc/{pid}/task/*/children"):
+        with contextlib.suppress(OSError), open(path) as listing:
+            children += map(int, listing.read().split())
+    return children
+
+
+def kill_strays(own: Container[int] = ()) -> None:
+    """End every child but `own`, and then those that each leaves to this process."""
+    spared: set[int] = set()
+    while strays := [pid for pid in children_of(os.getpid()) if pid not in own and pid not in spared]:
+        for pid in strays:
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except OSError:  # it runs as another user
+                spared.add(pid)
+        for pid in set(strays) - spared:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    """Finish the sentence "The process ...", given a return code as `subprocess` has it."""
+    if code >= 0:
+        return f"ended with exit code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"

@@ -1,0 +1,129 @@
+"""Turns a child of the fork server into a worker, either as it is or by way of a fresh interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import re
+import resource
+import socket
+import sys
+import tempfile
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from skate import _processes, _session
+from skate._wire.launch import Setup, Spawn, WorkerDescriptors
+from skate._worker import output, virtualenvs
+from skate._worker.engine import WorkerEngine
+from skate._worker.runner import Runner
+
+_Handover = tuple[Setup, WorkerDescriptors, str | None]
+
+
+def crash_file(setup: Setup) -> str:
+    return f"{setup.welcome.session_dir}/logs/crash-{setup.welcome.client.hex()}"
+
+
+def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> NoReturn:
+    setup = spawn.setup
+    os.setpgid(0, 0)
+    _processes.die_with(server)
+    _processes.adopt_orphans()
+    for descriptor, target in ((descriptors.stdout, 1), (descriptors.stderr, 2)):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    _set_variables(setup)
+    if not spawn.by_exec:
+        _adjust_preloaded()
+        _serve(setup, descriptors, None)
+    python, problem = sys.executable, None
+    if setup.env.pip:
+        try:
+            python = virtualenvs.ensure(setup)
+        except (virtualenvs.InstallError, OSError) as error:
+            problem = str(error)
+    with tempfile.TemporaryFile(dir=setup.welcome.session_dir) as handover:
+        handover.write(msgspec.msgpack.encode((setup, descriptors, problem)))
+        handover.seek(0)
+        os.set_inheritable(handover.fileno(), True)
+        os.execv(python, _processes.python_command(__name__, handover.fileno(), python=python))
+
+
+def main() -> NoReturn:
+    """Where a fresh interpreter comes in."""
+    with open(int(sys.argv.pop()), "rb") as handover:
+        setup, descriptors, problem = msgspec.msgpack.decode(handover.read(), type=_Handover)
+    _serve(setup, descriptors, problem)
+
+
+def _set_variables(setup: Setup) -> None:
+    environ = os.environ
+    environ.setdefault("OMP_NUM_THREADS", str(setup.threads))
+    environ.update({name: _expand(text) for name, text in setup.env.env_vars})
+    if setup.gpus is None or environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "0") not in ("", "0"):
+        return
+    if setup.gpus or "CUDA_VISIBLE_DEVICES" not in dict(setup.env.env_vars):
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpus)
+
+
+def _expand(text: str) -> str:
+    return re.sub(r"\$\{(\w+)\}", lambda match: os.environ.get(match[1], ""), text)
+
+
+def _adjust_preloaded() -> None:
+    """Modules that the server imported have its random state, and one thread."""
+    modules = sys.modules
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed()
+    if "torch" in modules:
+        modules["torch"].default_generator.seed()
+    wanted = os.environ["OMP_NUM_THREADS"].partition(",")[0]
+    if wanted.isdigit() and (threads := int(wanted)) > 1 and "numpy" in modules:
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(threads)
+        if "torch" in modules:
+            modules["torch"].set_num_threads(threads)
+        if "pyarrow" in modules:
+            modules["pyarrow"].set_cpu_count(threads)
+
+
+def _serve(setup: Setup, descriptors: WorkerDescriptors, problem: str | None) -> NoReturn:
+    try:
+        _settle_in(setup, descriptors)
+        engine = WorkerEngine(socket.socket(fileno=descriptors.link), setup)
+        _session.install_worker_engine(engine)
+        Runner(engine, descriptors, problem).run()
+    except BaseException:
+        traceback.print_exc()
+        output.flush()
+        os._exit(1)
+    os._exit(0)
+
+
+def _settle_in(setup: Setup, descriptors: WorkerDescriptors) -> None:
+    for descriptor in (descriptors.link, descriptors.channel, descriptors.tickets, *setup.store):
+        os.set_inheritable(descriptor, False)
+    output.install()
+    with contextlib.suppress(OSError):  # a full disk only costs the stack of a crash
+        faulthandler.enable(os.open(crash_file(setup), os.O_WRONLY | os.O_CREAT, 0o600), all_threads=False)
+    os.umask(setup.umask)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (setup.descriptor_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    env = setup.env
+    shipped = [*filter(None, [env.working_dir]), *env.py_modules]
+    # Packages that were installed for this worker come before the driver's.
+    installed = (
+        [path for path in sys.path if path.startswith(sys.prefix) and path not in setup.sys_path] if env.pip else []
+    )
+    sys.path[:] = dict.fromkeys([*shipped, *installed, *setup.sys_path, *sys.path])
+    if shipped:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*shipped, os.environ.get("PYTHONPATH")]))
+    with contextlib.suppress(FileNotFoundError):  # the driver's folder has been removed since
+        os.chdir(env.working_dir or setup.cwd)
+    if os.environ.get("SKATE_ALIAS_RAY") == "1":
+        importlib.import_module("skate._compat").alias_ray()

@@ -1,0 +1,50 @@
+"""Describes an exception that users' code raised, for its caller."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import traceback
+
+from skate._client.payloads import Kept, Payloads
+from skate._wire.errors import Portable
+from skate._wire.messages import Failure, Work
+from skate._wire.pickling import survives
+from skate.exceptions import RayTaskError
+
+_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TEXT_CHARS = 1_000_000
+
+
+class SetupError(Exception):
+    """The worker's `runtime_env` is not as it was asked to be."""
+
+
+def failure_of(error: BaseException, work: Work, payloads: Payloads, kept: Kept) -> Failure:
+    if isinstance(error, SetupError):
+        return Failure("RuntimeEnvSetupError", str(error))
+    text = f"{work.name}() raised an exception (pid={os.getpid()}):\n{format_traceback(error)}"
+    if len(text) > _TEXT_CHARS:
+        text = f"{text[: _TEXT_CHARS // 2]}\n[...]\n{text[-_TEXT_CHARS // 2 :]}"
+    failure = Failure("RayTaskError", text.encode(errors="backslashreplace").decode(), function=work.name)
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    with contextlib.suppress(Exception):  # the text alone must do
+        failure.cause = payloads.pack(Portable(cause, survives), kept, "the exception")
+    return failure
+
+
+def is_retried(error: BaseException, work: Work) -> bool:
+    if isinstance(work.retry_on, bool):
+        return work.retry_on and isinstance(error, Exception)
+    return isinstance(error, pickle.loads(work.retry_on))
+
+
+def format_traceback(error: BaseException) -> str:
+    """Without Skate's own frames."""
+    summary = traceback.TracebackException.from_exception(error)
+    parts = [summary]
+    for part in parts:
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_OWN_FILES)]
+        parts += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
+    return "".join(summary.format()).rstrip()

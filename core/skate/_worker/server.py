@@ -1,0 +1,152 @@
+"""The fork server: the parent of workers. It only imports and forks, and must never have a second thread.
+
+Its arguments are its node's socket and process id, then the modules to import. When its node has gone, for whatever
+reason, it ends every process below it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+from collections import deque
+
+from skate import _processes
+from skate._wire.framing import READ_BYTES, Decoder, frame
+from skate._wire.launch import Exited, Serving, Spawn, Spawned, Stop, ToServer, WorkerDescriptors
+from skate._worker import birth
+
+_WHILE_IMPORTING = {
+    "OMP_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+_MOST_DESCRIPTORS = 253
+_STACK_CHARS = 20_000
+
+
+def main() -> None:
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    _processes.adopt_orphans()
+    _processes.die_with(int(sys.argv[2]))
+    _preload(sys.argv[3:])
+    _processes.outlive_parent()
+    del sys.argv[1:]
+    gc.freeze()  # or the collector would touch, and so copy, every page in each child
+    server = os.getpid()
+    if (born := Server(connection).serve()) is not None:
+        birth.become_worker(*born, server)
+    os._exit(0)
+
+
+def _preload(modules: list[str]) -> None:
+    original = dict(os.environ)
+    os.environ.update(_WHILE_IMPORTING)
+    for name in modules:
+        importlib.import_module(name)
+    os.environ.clear()
+    os.environ.update(original)
+    if modules and sys.platform == "linux" and len(os.listdir("/proc/self/task")) > 1:
+        sys.exit(f"Importing {modules} started a thread, so workers will import them themselves.")
+
+
+class Server:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._workers: dict[int, bytes] = {}
+        self._pids: dict[bytes, int] = {}
+        self._crash_files: dict[int, str] = {}
+        self._descriptors: deque[int] = deque()
+        self._woken, self._waker = socket.socketpair()
+
+    def serve(self) -> tuple[Spawn, WorkerDescriptors] | None:
+        """Return in each child with what it is to become, and in the server when its node has gone."""
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        decoder = Decoder[ToServer](ToServer)
+        poll = select.poll()
+        poll.register(self._connection, select.POLLIN)
+        poll.register(self._woken, select.POLLIN)
+        with contextlib.suppress(ConnectionError):
+            self._tell(Serving())
+            while True:
+                ready = dict(poll.poll())
+                if self._woken.fileno() in ready:
+                    self._woken.recv(READ_BYTES)
+                    self._reap()
+                if self._connection.fileno() in ready:
+                    chunk, descriptors, *_ = socket.recv_fds(self._connection, READ_BYTES, _MOST_DESCRIPTORS)
+                    if not chunk:
+                        break
+                    self._descriptors += descriptors
+                    for message in decoder.feed(chunk):
+                        if isinstance(message, Stop):
+                            self._stop(message.worker)
+                        elif (own := self._fork(message)) is not None:
+                            return message, own
+        for worker in self._pids:
+            self._stop(worker)
+        _processes.kill_strays()
+        return None
+
+    def _fork(self, spawn: Spawn) -> WorkerDescriptors | None:
+        worker = spawn.setup.welcome.client
+        descriptors = WorkerDescriptors(*(self._descriptors.popleft() for _ in WorkerDescriptors._fields))
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self._tell(Exited(worker, f"could not be started: {error}."))
+        else:
+            if pid == 0:
+                self._leave()
+                return descriptors
+            self._workers[pid], self._pids[worker] = worker, pid
+            self._crash_files[pid] = birth.crash_file(spawn.setup)
+            self._tell(Spawned(worker, pid))
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return None
+
+    def _leave(self) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for end in (self._connection, self._woken, self._waker):
+            end.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+    def _stop(self, worker: bytes) -> None:
+        if (pid := self._pids.get(worker)) is not None:
+            os.kill(pid, signal.SIGKILL)
+            _processes.kill_group(pid)
+
+    def _reap(self) -> None:
+        ended = []
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = found
+                if (worker := self._workers.pop(pid, None)) is not None:
+                    del self._pids[worker]
+                    _processes.kill_group(pid)
+                    how = _processes.describe_exit(os.waitstatus_to_exitcode(status))
+                    ended.append(Exited(worker, f"{how}.", _take_text(self._crash_files.pop(pid))))
+        _processes.kill_strays(self._workers)
+        self._tell(*ended)
+
+    def _tell(self, *messages: object) -> None:
+        self._connection.sendall(frame(messages))
+
+
+def _take_text(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            os.unlink(path)
+            return file.read(_STACK_CHARS)
+    except OSError:
+        return ""
