@@ -34,10 +34,6 @@ class Executor(concurrent.futures.Executor):
             is_count(1)("max_workers", max_workers)
         if "num_returns" in options:
             raise ValueError("An Executor cannot take num_returns: each call has one future.")
-        context = skate.get_runtime_context()
-        if context.get_task_id() or context.get_actor_id():
-            # Waiting on a Future, unlike `get`, does not lend the caller's CPUs, so its calls could starve.
-            options.setdefault("num_cpus", 0)
         self._task = skate.remote(executor_call, **options)
         self._max_workers = max_workers or cluster_cpus()  # libraries such as Dask read this attribute
         self._changed = threading.Condition()
