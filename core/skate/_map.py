@@ -6,8 +6,8 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, NamedTuple, TypeVar, overload
@@ -17,16 +17,17 @@ from skate._api import cluster_resources, get
 from skate._checks import is_count, is_flag
 from skate._refs import ObjectRef, _completer
 from skate._session import running_engine
-from skate._wire.errors import Portable
-from skate._wire.pickling import survives
-from skate.exceptions import RayError, RaySystemError, RayTaskError
+from skate.exceptions import RaySystemError, RayTaskError
 from skate.remote_function import RemoteFunction
+from skate.util._failures import capture
 from skate.util._progress import ProgressBar
 
 T = TypeVar("T")
 
 _CHUNK_SECONDS = 0.02
 """Long enough that a task's own cost is about a hundredth of it, and short enough to keep the workers even."""
+_BYTES_PER_SECOND = 1e9
+"""About how fast results are stored."""
 _LARGEST_CHUNK = 4096
 _TASKS_PER_SLOT = 4
 _PER_ITEM_OPTIONS = ("retry_exceptions", "timeout_s", "max_calls")
@@ -121,12 +122,15 @@ class _OverChunk:
             for item in items:
                 values.append(self._function(item))
         except Exception as error:
-            frames = error.__traceback__.tb_next if error.__traceback__ else None
-            text = f"{self.__name__}() failed:\n" + "".join(traceback.format_exception(type(error), error, frames))
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            portable = Portable(cause if survives(type(cause)) else RayError(repr(cause)), survives)
-            return _Batch(values, 0, (text.rstrip(), portable))
-        return _Batch(values, time.perf_counter() - began, None)
+            return _Batch(values, 0, capture(self.__name__, error))
+        # Results that are quick to make may still be large. The first one stands for the rest.
+        size_bytes = len(values) * _size_of(values[0])
+        return _Batch(values, time.perf_counter() - began + size_bytes / _BYTES_PER_SECOND, None)
+
+
+def _size_of(value: object) -> int:
+    size = getattr(value, "nbytes", None)
+    return size if isinstance(size, int) else sys.getsizeof(value, 0)
 
 
 def _results(

@@ -36,6 +36,14 @@ def test_tiny_work_is_chunked(either):
     assert len(set(skate.map(task_id, range(5000)))) < 1000
 
 
+def test_large_results_keep_their_chunks_small(either):
+    class Large(str):
+        nbytes = 10**7
+
+    ids = skate.map(lambda item: Large(task_id(item)), range(100))
+    assert len(set(ids)) >= 50
+
+
 def test_a_given_chunk_size_is_used(either):
     ids = skate.map(task_id, range(8), chunk_size=3)
     assert [len(list(chunk)) for _, chunk in itertools.groupby(ids)] == [3, 3, 2]
