@@ -133,6 +133,14 @@ def test_errors_arrive_at_get_and_fail_dependent_tasks():
         assert "skate/_local" not in "".join(traceback.format_exception(caught.value))
 
 
+def test_an_error_that_nobody_reads_is_logged(caplog):
+    with pytest.raises(KeyError):
+        skate.get(echo.remote(fail.remote(KeyError("was read"))))
+    fail.remote(KeyError("never read"))
+    assert "never read" in caplog.text
+    assert "was read" not in caplog.text
+
+
 def test_exit_in_a_task_does_not_end_the_driver():
     with pytest.raises(exceptions.RayTaskError) as caught:
         skate.get(skate.remote(lambda: sys.exit(3)).remote())

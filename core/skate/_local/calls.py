@@ -6,9 +6,9 @@ import asyncio
 import bdb
 import contextlib
 import inspect
+import logging
 import os
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -19,9 +19,11 @@ from skate._local.objects import Failure, Objects, Outcome, failure, snapshot
 from skate._local.streams import Stream
 from skate._refs import ObjectRef, until_ready
 from skate._wire import ids
-from skate._wire.errors import Portable
-from skate._wire.pickling import Pickled, survives
-from skate.exceptions import RayError, RayTaskError, TaskCancelledError
+from skate._wire.pickling import Pickled
+from skate.exceptions import RayTaskError, TaskCancelledError
+from skate.util._failures import capture
+
+logger = logging.getLogger("skate")
 
 current: ContextVar[Call | None] = ContextVar("skate_local_call", default=None)
 
@@ -155,10 +157,10 @@ class Call:
                     if _ends_the_program(error):
                         self.cancel()
                         raise
-                    if attempt != self._attempt:
+                    if attempt != self._attempt or self.is_done:
                         return
                     if not (self._is_retried(error) and self.take_retry()):
-                        self.fail(_task_failure(self.routine.name, error))
+                        self.fail(_TaskFailure(self.routine.name, error))
         finally:
             current.reset(token)
 
@@ -218,11 +220,20 @@ def _ends_the_program(error: BaseException) -> bool:
     return isinstance(error, KeyboardInterrupt | bdb.BdbQuit) and threading.current_thread() is threading.main_thread()
 
 
-def _task_failure(name: str, error: BaseException) -> Failure:
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    text = f"{name}() failed (pid={os.getpid()}):\n" + "".join(traceback.format_exception(type(error), error, frames))
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    pickled = Pickled(Portable(cause if survives(type(cause)) else RayError(repr(cause)), survives))
-    return lambda: RayTaskError(name, text.rstrip(), pickled.load()).as_instanceof_cause()
+class _TaskFailure:
+    """The `Failure` of code that raised. It is logged if its refs are dropped unread."""
+
+    def __init__(self, name: str, error: BaseException) -> None:
+        self._is_unread = False
+        self._name = name
+        self._text, cause = capture(name, error)
+        self._cause = Pickled(cause)
+        self._is_unread = os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") != "1"
+
+    def __call__(self) -> RayTaskError:
+        self._is_unread = False
+        return RayTaskError(self._name, self._text, self._cause.load()).as_instanceof_cause()
+
+    def __del__(self) -> None:
+        if self._is_unread:
+            logger.warning(f"Unhandled error, whose ref was dropped before anything read it:\n{self._text}")

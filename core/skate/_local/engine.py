@@ -16,10 +16,9 @@ from collections.abc import Callable, Iterator, Mapping
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from skate._definitions import Code, Interface, Routine
 from skate._engine import Args, Context, GroupInfo, Kwargs, NodeInfo
+from skate._head.tables import KeyValues, TableFullError
 from skate._local import calls
 from skate._local.actors import Actor
 from skate._local.calls import Arguments, Call, in_background
@@ -27,7 +26,7 @@ from skate._local.machine import Machine
 from skate._local.objects import Objects, failure, snapshot
 from skate._options import Options
 from skate._refs import ObjectRef, ObjectRefGenerator
-from skate._wire import ids, limits
+from skate._wire import ids
 from skate.exceptions import (
     ActorAlreadyExistsError,
     ActorPlacementGroupRemoved,
@@ -60,23 +59,23 @@ class LocalEngine:
         _refuse([name for name in _REFUSED_INIT_OPTIONS if options.get(name) not in (None, {})])
         _refuse(["address"] if options.get("address", "local") != "local" else [])
         _refuse([] if options.get("log_to_driver", True) else ["log_to_driver=False"])
-        address = options.get("_node_ip_address", "127.0.0.1")
         self._objects = objects = Objects(self)
+        namespace = options.get("namespace") or str(uuid.uuid4())
+        self._machine = Machine(objects, options, namespace)
         self._driver = Context(
             job_id=os.urandom(4).hex(),
             node_id=objects.node.hex(),
             worker_id=ids.client_id(objects.node, 0).hex(),
-            namespace=options.get("namespace") or str(uuid.uuid4()),
-            address=address,
+            namespace=namespace,
+            address=self._machine.address,
             session_dir=tempfile.mkdtemp(prefix="skate-local-", dir=options.get("_temp_dir")),
         )
-        self._machine = Machine(objects, _total_resources(options, address), address, self._driver.namespace)
         self._unfinished: dict[bytes, Call] = {}
         self._actors: dict[bytes, Actor] = {}
         self._names: weakref.WeakValueDictionary[tuple[str, str], ObjectRef[Any]] = weakref.WeakValueDictionary()
         self._kept: set[ObjectRef[Any]] = set()
         self._portable: weakref.WeakSet[Code] = weakref.WeakSet()
-        self._kv: dict[str, bytes] = {}
+        self._kv = KeyValues()
         # A finalizer can fire anywhere, even halfway through a change to these tables. So it only leaves a note.
         self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         in_background(_do_chores, self._chores)
@@ -281,7 +280,7 @@ class LocalEngine:
             group, asked = handle.id.binary(), strategy.placement_group_capture_child_tasks
             captures = parent.captures_children if asked is None else asked
             self._machine.check_bundles(code.name, demand, handle.bundle_specs, strategy.placement_group_bundle_index)
-        gpus = [str(index) for index in range(math.ceil(demand.get("GPU", 0)))]
+        gpus = self._machine.gpus[: math.ceil(demand.get("GPU", 0))]
         return dataclasses.replace(
             self._driver, resources=demand, gpus=gpus, placement_group=group, captures_children=captures
         )
@@ -304,25 +303,22 @@ class LocalEngine:
     # The key-value store
 
     def kv_put(self, key: str, value: bytes, overwrite: bool) -> bool:
-        with self._objects.lock:
-            if key in self._kv and not overwrite:
-                return False
-            others = sum(len(other) + len(data) for other, data in self._kv.items() if other != key)
-            if others + len(key) + len(value) > limits.KV_TOTAL_BYTES:
-                raise RaySystemError(f"The key-value store is limited to {limits.KV_TOTAL_BYTES:,} bytes in all.")
-            self._kv[key] = value
-            return True
+        try:
+            with self._objects.lock:
+                return self._kv.put(key, value, overwrite)
+        except TableFullError as error:
+            raise RaySystemError(str(error)) from None
 
     def kv_get(self, key: str) -> bytes | None:
         return self._kv.get(key)
 
     def kv_delete(self, key: str) -> bool:
         with self._objects.lock:
-            return self._kv.pop(key, None) is not None
+            return self._kv.delete(key)
 
     def kv_keys(self, prefix: str) -> list[str]:
         with self._objects.lock:
-            return [key for key in self._kv if key.startswith(prefix)]
+            return self._kv.keys(prefix)
 
     # The session
 
@@ -353,17 +349,6 @@ def _refuse(options: list[str]) -> None:
             f"local_mode cannot honour {options[0]}, because everything runs in this one process. "
             "Remove that option, or run without local_mode."
         )
-
-
-def _total_resources(options: Mapping[str, Any], address: str) -> dict[str, float]:
-    total = {
-        "CPU": options.get("num_cpus", os.cpu_count()),
-        "GPU": options.get("num_gpus"),
-        "memory": options.get("_memory", psutil.virtual_memory().available),
-        f"node:{address}": 1,
-        **options.get("resources", {}),
-    }
-    return {name: float(amount) for name, amount in total.items() if amount}
 
 
 def _do_chores(chores: SimpleQueue[Callable[[], None] | None]) -> None:

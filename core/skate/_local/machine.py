@@ -10,6 +10,7 @@ from typing import Any
 
 from skate._engine import GroupInfo, NodeInfo
 from skate._local.objects import Objects, failure, snapshot
+from skate._node.machine import cpu_count, find_gpus, memory_limit
 from skate._refs import ObjectRef
 from skate._wire.messages import UNITS
 from skate.exceptions import TaskPlacementGroupRemoved, TaskUnschedulableError
@@ -28,17 +29,26 @@ class Group:
 class Machine:
     """The caller holds the lock."""
 
-    def __init__(self, objects: Objects, total: Resources, address: str, namespace: str) -> None:
+    def __init__(self, objects: Objects, options: Mapping[str, Any], namespace: str) -> None:
+        self.address: str = options.get("_node_ip_address", "127.0.0.1")
+        self.gpus, model = find_gpus(int(options["num_gpus"]) if "num_gpus" in options else None)
+        amounts = {
+            "CPU": options.get("num_cpus", cpu_count()),
+            "GPU": len(self.gpus),
+            "memory": options.get("_memory", memory_limit()[0]),
+            f"accelerator_type:{model}": 1 if model else 0,
+            f"node:{self.address}": 1,
+            **options.get("resources", {}),
+        }
         self.groups: dict[bytes, Group] = {}
         self._objects = objects
-        self._total = total
-        self._free = _units([total])
-        self._address = address
+        self._total = {name: float(amount) for name, amount in amounts.items() if amount}
+        self._free = _units([self._total])
         self._namespace = namespace
 
     def describe(self) -> NodeInfo:
         free = {name: units / UNITS for name, units in self._free.items() if units}
-        return NodeInfo(self._objects.node.hex(), True, self._address, socket.gethostname(), dict(self._total), free)
+        return NodeInfo(self._objects.node.hex(), True, self.address, socket.gethostname(), dict(self._total), free)
 
     def fits(self, demand: Resources) -> bool:
         return _covers(self._total, demand)
