@@ -30,7 +30,7 @@ class _Decorator(Protocol):
 
 
 @overload
-def remote(target: type[T], /, **options: Any) -> ActorClass[T]: ...  # type: ignore[overload-overlap]
+def remote(target: type[T], /, **options: Any) -> ActorClass[T]: ...
 @overload
 def remote(target: Callable[P, T], /, **options: Any) -> RemoteFunction[P, T]: ...
 @overload

@@ -16,7 +16,10 @@ __all__ = ["RemoteFunction"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
-A, B, C, D = TypeVar("A"), TypeVar("B"), TypeVar("C"), TypeVar("D")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
 
 
 class RemoteFunction(Generic[P, R]):
@@ -62,7 +65,7 @@ class RemoteFunction(Generic[P, R]):
             /,
         ) -> ObjectRef[R]: ...
 
-    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
         """Start a task, and return a ref to its result without waiting for it."""
         routine = self._routine
         routine.parameters.check(args, kwargs)

@@ -123,10 +123,8 @@ def _node_config(options: dict[str, Any], folder: str) -> NodeConfig:
     def whole(name: str) -> int | None:
         return int(options[name]) if name in options else None
 
-    spill_dir = options.get("object_spilling_directory")
-    if spill_dir is not None:
-        spill_dir = os.path.abspath(spill_dir)
-        os.makedirs(spill_dir, exist_ok=True)
+    spill_dir = os.path.abspath(options.get("object_spilling_directory", folder))
+    os.makedirs(spill_dir, exist_ok=True)
     return NodeConfig(
         session_dir=folder,
         address=options.get("_node_ip_address", "127.0.0.1"),

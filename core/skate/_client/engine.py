@@ -52,7 +52,7 @@ class ClientEngine(ClusterCalls):
         self.mint = ids.minter(welcome.client)
         self.ledger = Ledger(self)
         self.link = Link(connection, self.ledger)
-        self.store = Store(store, self.link, self.ledger)
+        self.store = Store(store, welcome.spill_dir, self.link, self.ledger)
         self.payloads = Payloads(self.store, self.ledger, self.mint)
         self.environments = Environments(env, welcome.session_dir)
         self._waiting = Waiting()
@@ -128,12 +128,12 @@ class ClientEngine(ClusterCalls):
                 return self._fail(refs, timeout)
         return [unpack(ref._state) for ref in refs]
 
-    def _fail(self, refs: list[Ref], timeout: float | None) -> Any:
+    def _fail(self, refs: list[Ref], timeout: float | None) -> list[Any]:
         if failed := next((ref for ref in refs if type(ref._state) is m.Failure), None):
             with self.link.lock:
                 self.ledger.notes.append(m.Seen([ref._id for ref in refs]))
             self.ledger.inbox.put(None)
-            return self.payloads.unpack(failed._state)
+            raise self.payloads.error(failed._state)
         if missing := sum(ref._state is None for ref in refs):
             raise GetTimeoutError(f"get() timed out after {timeout:g} s, with {missing:,} of {len(refs):,} not ready.")
         return self.get(refs, 0)  # the last of them has just arrived

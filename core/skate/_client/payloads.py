@@ -76,7 +76,7 @@ class Payloads:
         if type(payload) is bytes:
             return pickle.loads(payload)
         if isinstance(payload, Failure):
-            raise self._error(payload)
+            raise self.error(payload)
         assert isinstance(payload, Parcel)
         if isinstance(payload.data, Blob):
             data, *buffers = self._store.read(payload.data)
@@ -89,7 +89,7 @@ class Payloads:
             (args if type(slot) is int else kwargs)[slot] = value
         return args, kwargs
 
-    def _error(self, failure: Failure) -> Exception:
+    def error(self, failure: Failure) -> Exception:
         if failure.kind == "RayTaskError":
             return self._task_error(failure)
         error = plain_error(failure)

@@ -52,9 +52,9 @@ def _starts(sizes: Sequence[int]) -> list[int]:
 
 
 class Store:
-    def __init__(self, descriptors: Sequence[int], link: Link, ledger: Ledger) -> None:
+    def __init__(self, descriptors: Sequence[int], spill_dir: str, link: Link, ledger: Ledger) -> None:
         self._arena, self._spill = descriptors
-        self._link, self._ledger = link, ledger
+        self._spill_dir, self._link, self._ledger = spill_dir, link, ledger
         self._window: memoryview | None = None
         """One shared mapping of the whole arena, for writing."""
 
@@ -78,8 +78,7 @@ class Store:
             self._window = memoryview(mmap.mmap(self._arena, 0))
         return self._window
 
-    @staticmethod
-    def _write_through(descriptor: int, data: memoryview, position: int) -> None:
+    def _write_through(self, descriptor: int, data: memoryview, position: int) -> None:
         size = len(data)
         try:
             while data:
@@ -88,7 +87,7 @@ class Store:
         except OSError as error:
             kind = ObjectStoreFullError if error.errno == errno.ENOMEM else OutOfDiskError
             raise kind(
-                f"Cannot store {size:,} bytes, because the disk that objects spill to is full ({error.strerror}). "
+                f"Cannot store {size:,} bytes, because the disk of {self._spill_dir} is full ({error.strerror}). "
                 "Nothing already stored is lost. Drop refs that are no longer needed, or set "
                 "object_spilling_directory or object_store_memory in skate.init()."
             ) from None

@@ -55,7 +55,7 @@ class Waiting:
                 self._waiters.add(waiter)
             waiter.gate.acquire(timeout=-1 if timeout is None else timeout)
         finally:
-            self._waiters.discard(waiter)  # type: ignore[arg-type]
+            self._waiters.discard(waiter)
 
     def call_when_ready(self, ref: Ref, callback: Callable[[], object]) -> Callable[[], bool]:
         """The function that is returned withdraws the callback, and says whether it was in time."""

@@ -113,7 +113,7 @@ class Actor:
     def _advance_line(self, caller: Client, group: str) -> None:
         line = self._lines[caller, group]
         while line and not next(iter(line.values())).missing:
-            id, task = line.popitem(last=False)
+            id = line.popitem(last=False)[0]
             self._ready[group][id] = self._waiting.pop(id)
         if not line:
             del self._lines[caller, group]
@@ -263,8 +263,9 @@ class Actor:
         self.death = replace(failure, started=False)
         objects.pin(refs_in(failure))
         unbegun = [task for line in (*self._ready.values(), self._waiting) for task in line.values()]
-        for line in (*self._ready.values(), self._waiting, self._lines):
+        for line in (*self._ready.values(), self._waiting):
             line.clear()
+        self._lines.clear()
         for task in begun:
             self._tasks.finish(task, failure)
         for task in unbegun:

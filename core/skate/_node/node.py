@@ -48,8 +48,7 @@ class Node:
         capacity = config.store_bytes or int(self._memory.total * _STORE_SHARE)
         self._pool = _measure(config, max(0, self._memory.total - capacity))
         self.core = Core(self._id.hex(), self._pool, self, self._on_unread_error)
-        spill_dir = config.spill_dir or config.session_dir
-        self._store = Store(self.core.objects, self._loop.call_soon, capacity, spill_dir, config.spill_quota)
+        self._store = Store(self.core.objects, self._loop.call_soon, capacity, config.spill_dir, config.spill_quota)
         self._launcher = ProcessLauncher(self, self._loop, self._store.descriptors)
         self._handlers = self.core.handlers | {
             m.Ask: Questions(self.core, self._store, self._id.hex(), config.address).on_ask,
@@ -158,7 +157,15 @@ class Node:
 
     def _welcome(self, client: Client) -> Welcome:
         job, config = client.job, self.config
-        return Welcome(client.id, job.id, self._id.hex(), job.config.namespace, config.session_dir, config.address)
+        return Welcome(
+            client.id,
+            job.id,
+            self._id.hex(),
+            job.config.namespace,
+            config.session_dir,
+            config.spill_dir,
+            config.address,
+        )
 
     def _on_log_levels(self, client: Client, levels: m.LogLevels) -> None:
         client.job.log_levels = levels.levels

@@ -31,7 +31,7 @@ class Entry(Struct, gc=False):
     """It is sent the value without asking."""
     watchers: list[Client] | None = None
     dependents: dict[bytes, Task] | None = None
-    on_free: Callable[[], None] | None = None
+    on_free: Callable[[], object] | None = None
     is_seen: bool = False
 
 
@@ -48,7 +48,7 @@ class Objects:
         self.entries: dict[bytes, Entry] = {}
         self.satisfied: deque[Task] = deque()
         """A task appears here once for each of its inputs that resolves."""
-        self.finalizers: deque[Callable[[], None]] = deque()
+        self.finalizers: deque[Callable[[], object]] = deque()
         """The `on_free` of freed objects. They wait here so that freeing never re-enters its caller."""
         self._on_unread_error = on_unread_error
 

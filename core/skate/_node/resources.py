@@ -59,7 +59,7 @@ class Pool:
         return Grant(self, amounts, gpus)
 
     def acquire_all(self, bundles: Iterable[Amounts]) -> list[Grant] | None:
-        grants = []
+        grants: list[Grant] = []
         for amounts in bundles:
             if (grant := self.acquire(amounts)) is None:
                 for grant in grants:

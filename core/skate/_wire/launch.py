@@ -9,13 +9,13 @@ from skate._wire.messages import Env, Message
 
 class NodeConfig(Message):
     session_dir: str
+    spill_dir: str
     address: str
     num_cpus: float | None = None
     num_gpus: int | None = None
     memory: int | None = None
     resources: dict[str, float] = {}  # noqa: RUF012 (msgspec copies mutable defaults)
     store_bytes: int | None = None
-    spill_dir: str | None = None
     spill_quota: int | None = None
     memory_limit: int | None = None
 
@@ -35,6 +35,7 @@ class Welcome(Message):
     node: str
     namespace: str
     session_dir: str
+    spill_dir: str
     address: str
 
 

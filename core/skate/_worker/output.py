@@ -51,7 +51,7 @@ def install() -> None:
         logging.root.removeHandler(forwarder)
         basic_config(**options)
 
-    logging.basicConfig = configure  # type: ignore[assignment]
+    logging.basicConfig = configure
 
 
 def set_label(name: str) -> None:
