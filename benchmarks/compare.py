@@ -1,6 +1,7 @@
 """Measure Skate, and Ray in turn with it, and print a Markdown table. Keep the machine otherwise idle."""
 
 import argparse
+import compileall
 import contextlib
 import json
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 import psutil
 
 import sandbox
+import skate
 
 HERE = Path(__file__).resolve().parent
 GROUPS = ("start", "calls", "graphs", "objects")
@@ -97,6 +99,10 @@ def main() -> None:
         parser.error(f"--ray must name a Python interpreter, and {options.ray!r} cannot be run.")
     if obstacle := sandbox.obstacle():
         sys.exit(f"Cannot isolate the benchmark: {obstacle}.")
+
+    # pip compiled Ray when it installed it. An editable Skate may have no bytecode, and would compile at each launch.
+    for folder in skate.__path__:
+        compileall.compile_dir(folder, quiet=2)
 
     launchers = [[sys.executable, "-m", "skate", "run"], *([[options.ray]] if options.ray else [])]
     header = ["Figure", "Skate", *(["Ray", "Advantage"] if options.ray else [])]
