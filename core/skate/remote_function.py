@@ -16,10 +16,6 @@ __all__ = ["RemoteFunction"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
-A = TypeVar("A")
-B = TypeVar("B")
-C = TypeVar("C")
-D = TypeVar("D")
 
 
 class RemoteFunction(Generic[P, R]):
@@ -48,22 +44,11 @@ class RemoteFunction(Generic[P, R]):
         @overload
         def remote(self, *args: P.args, **kwargs: P.kwargs) -> ObjectRef[R]: ...
         @overload
-        def remote(self: RemoteFunction[[A], R], a: ObjectRef[A], /) -> ObjectRef[R]: ...
+        def remote(self, a: ObjectRef[Any], /, *args: Any, **kwargs: Any) -> ObjectRef[R]: ...
         @overload
-        def remote(self: RemoteFunction[[A, B], R], a: A | ObjectRef[A], b: B | ObjectRef[B], /) -> ObjectRef[R]: ...
+        def remote(self, a: object, b: ObjectRef[Any], /, *args: Any, **kwargs: Any) -> ObjectRef[R]: ...
         @overload
-        def remote(
-            self: RemoteFunction[[A, B, C], R], a: A | ObjectRef[A], b: B | ObjectRef[B], c: C | ObjectRef[C], /
-        ) -> ObjectRef[R]: ...
-        @overload
-        def remote(
-            self: RemoteFunction[[A, B, C, D], R],
-            a: A | ObjectRef[A],
-            b: B | ObjectRef[B],
-            c: C | ObjectRef[C],
-            d: D | ObjectRef[D],
-            /,
-        ) -> ObjectRef[R]: ...
+        def remote(self, a: object, b: object, c: ObjectRef[Any], /, *args: Any, **kwargs: Any) -> ObjectRef[R]: ...
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
         """Start a task, and return a ref to its result without waiting for it."""
