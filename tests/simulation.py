@@ -78,19 +78,21 @@ class Simulation:
         return id
 
     def define(self, resources, placement=None, **work):
-        needs = m.Needs(amounts(resources), placement=placement)
+        return self.define_with(m.Needs(amounts(resources), placement=placement), **work)
+
+    def define_with(self, needs, **work):
         self.send(m.Define(id := self.mint(), self.put(), m.Work("f", **work), needs))
         return id
 
-    def submit(self, definition, inputs=(), client=None):
-        self.send(m.Submit(id := self.mint(), definition, b"args", list(inputs), None), client)
+    def submit(self, definition, inputs=(), client=None, parent=None):
+        self.send(m.Submit(id := self.mint(), definition, b"args", list(inputs), parent), client)
         return id
 
-    def create_actor(self, resources, max_restarts=0):
+    def create_actor(self, resources, max_restarts=0, inputs=()):
         spec = m.ActorSpec(
             "A", self.put(), m.Needs(amounts(resources)), "serial", {"": 1}, max_restarts, False, None, "", b""
         )
-        self.send(m.CreateActor(id := self.mint(), spec, b"args", [], None))
+        self.send(m.CreateActor(id := self.mint(), spec, b"args", list(inputs), None))
         return id
 
     def call(self, actor, inputs=(), **work):

@@ -48,8 +48,8 @@ def remote(target: Any = None, /, **options: Any) -> Any:
     return RemoteFunction(target, options)
 
 
-def put(value: T) -> ObjectRef[T]:
-    """Store a copy of `value` once, for any number of tasks to read."""
+def put(value: T, *, _owner: object = None) -> ObjectRef[T]:
+    """Store a copy of `value` once, for any number of tasks to read. It outlives its maker without an `_owner`."""
     if type(value) is ObjectRef:
         raise TypeError("put() was given an ObjectRef. Use that ref as it is, or put it inside a list.")
     return (_engine.current or running_engine()).put(value)
@@ -137,14 +137,14 @@ def cancel(
     ref = ray_waitable.completed() if isinstance(ray_waitable, ObjectRefGenerator) else ray_waitable
     if not isinstance(ref, ObjectRef):
         raise TypeError(f"cancel() takes an ObjectRef, not {_describe(ref)}. To end an actor, use skate.kill().")
-    running_engine().cancel(ref, bool(force), bool(recursive))
+    ref._engine.cancel(ref, bool(force), bool(recursive))
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """End an actor's process at once. Its calls fail, unless it may restart and they may be retried."""
     if not isinstance(actor, ActorHandle):
         raise ValueError(f"kill() takes an actor handle, not {_describe(actor)}. To stop a task, use skate.cancel().")
-    running_engine().kill(actor._skate_actor, bool(no_restart))
+    actor._skate_actor._engine.kill(actor._skate_actor, bool(no_restart))
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:

@@ -71,6 +71,8 @@ def is_text(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a string, not {value!r}.")
     if not value:
         raise ValueError(f"{name} cannot be empty.")
+    if value.encode(errors="replace").decode() != value:
+        raise ValueError(f"{name} must be valid Unicode, not {value!r}.")
 
 
 def check_timeout(timeout: float | None) -> float | None:

@@ -54,7 +54,7 @@ class Options:
             capture = given.get("placement_group_capture_child_tasks")
             strategy = PlacementGroupSchedulingStrategy(group, -1 if index is None else index, capture)
             known.setdefault("scheduling_strategy", strategy)
-        return cls(**known)
+        return cls(**{name: _snapshot(value) for name, value in known.items()})
 
     def demand(self, for_actor: bool) -> dict[str, float]:
         """The resources to hold. An actor that names none, memory aside, holds no CPU."""
@@ -68,6 +68,13 @@ class Options:
         if self.accelerator_type:
             demand[f"accelerator_type:{self.accelerator_type}"] = 0.001
         return {name: float(amount) for name, amount in demand.items() if amount}
+
+
+def _snapshot(value: Any) -> Any:
+    """Options are read at the first call, and the caller may have changed its dicts and lists by then."""
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item) for key, item in value.items()}
+    return list(value) if isinstance(value, list) else value
 
 
 def check_gpus(name: str, value: Any) -> None:
@@ -198,4 +205,6 @@ def check_options(kind: Literal["task", "actor", "method"], given: Mapping[str, 
             twins = {"max_retries": "max_task_retries", "max_task_retries": "max_retries"}
             hint = f" Did you mean {twins[name]!r}?" if name in twins else ""
             raise ValueError(f"{name!r} is an option of {other}s, not of {kind}s.{hint}")
+    if given.get("max_pending_calls") == -1:  # no limit, as ever
+        given = {**given, "max_pending_calls": None}
     check_keywords(f"{kind} option", given, _CHECKS[kind], _UNSUPPORTED)

@@ -149,7 +149,7 @@ class ObjectRefGenerator(Generic[T_co]):
         return ref
 
     def completed(self) -> ObjectRef[None]:
-        """A ref that resolves when the task ends, however it does."""
+        """A ref that resolves when the task ends. It raises if the task's process or actor was lost."""
         return self._stream.completed
 
     def next_ready(self) -> bool:

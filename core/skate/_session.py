@@ -109,8 +109,10 @@ def _start(options: dict[str, Any]) -> _engine.Engine:
     return start_private_cluster(options)
 
 
-def shutdown() -> None:
+def shutdown(_exiting_interpreter: bool = False) -> None:
     """Stop the private cluster, once its workers' output has been printed. `init` may be called again."""
+    global _is_exiting
+    _is_exiting |= _exiting_interpreter
     with _lock:
         engine = _engine.current
         if engine is not None and not _is_worker:
@@ -124,7 +126,7 @@ def is_initialized() -> bool:
 
 def running_engine() -> _engine.Engine:
     """The engine, started with the defaults if need be."""
-    if _engine.current is None:
+    if _engine.current is None and not _is_exiting:  # a late `__del__` must not start a cluster
         init(ignore_reinit_error=True)
     return connected_engine()
 
@@ -135,7 +137,7 @@ def connected_engine() -> _engine.Engine:
     return engine
 
 
-_is_worker = False
+_is_worker = _is_exiting = False
 
 
 def install_worker_engine(engine: _engine.Engine) -> None:
@@ -150,7 +152,7 @@ def _forget_after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
-atexit.register(shutdown)
+atexit.register(shutdown, _exiting_interpreter=True)
 
 
 def _is_path(name: str, value: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -70,9 +71,10 @@ class RayTaskError(RayError):
 @functools.lru_cache(maxsize=256)
 def _joint_class(cause_class: type[Exception]) -> type[RayTaskError]:
     def __getattr__(self: RayTaskError, name: str) -> Any:
-        if name == "cause":
-            raise AttributeError(name)
-        return getattr(self.cause, name)
+        if name != "cause":
+            with contextlib.suppress(Exception):  # anything but AttributeError would break the printing of it
+                return getattr(self.cause, name)
+        raise AttributeError(f"{cause_class.__name__!r} object has no attribute {name!r}")
 
     name = f"RayTaskError({cause_class.__name__})"
     return type(name, (RayTaskError, cause_class), {"__module__": __name__, "__getattr__": __getattr__})

@@ -50,7 +50,7 @@ class RuntimeContext:
         return None if group is None else group.hex()
 
     def is_canceled(self) -> bool:
-        """Whether the current call has been cancelled. A synchronous actor's method is never interrupted: it can ask."""
+        """Whether this call has been cancelled. A synchronous actor's method is never interrupted: it can ask."""
         return self._now.cancelled
 
     @property

@@ -1,3 +1,4 @@
+import os
 import pickle
 import threading
 import traceback
@@ -164,3 +165,22 @@ def test_unread_errors_can_be_silenced(tmp_path, silenced):
     """
     result = run_script(tmp_path, source, env={"RAY_IGNORE_UNHANDLED_ERRORS": "1"} if silenced else {})
     assert ("never read" in result.stderr) != silenced
+
+
+def test_crashes_and_failed_constructors_that_nobody_reads_are_reported(cluster, caplog):
+    @skate.remote
+    class Broken:
+        def __init__(self):
+            raise ValueError("never built")
+
+    killed = Counter.remote()
+    skate.kill(killed)
+    skate.wait([killed.add.remote()])
+    skate.wait([call.options(max_retries=0).remote(os._exit, 3)])
+    skate.wait([echo.options(num_cpus=100).remote()])
+    until(lambda: all(text in caplog.text for text in ("exit code 3", "never be scheduled")))
+    assert "skate.kill()" not in caplog.text
+    broken = Broken.remote()
+    skate.get(skate.util.actor_death(broken))
+    del broken
+    until(lambda: "never built" in caplog.text)

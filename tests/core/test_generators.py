@@ -185,3 +185,13 @@ def test_task_that_reads_a_stream_lends_its_cpus():
 def test_stream_cannot_be_passed_on():
     with pytest.raises(TypeError, match="ObjectRefGenerator"):
         echo.remote(count.remote(1))
+
+
+def test_completed_raises_when_the_worker_was_lost():
+    @skate.remote(max_retries=0)
+    def crash():
+        yield 1
+        os._exit(1)
+
+    with pytest.raises(WorkerCrashedError):
+        skate.get(crash.remote().completed())

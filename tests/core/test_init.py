@@ -176,3 +176,52 @@ def test_default_cpus_follow_the_affinity(tmp_path):
         print(skate.cluster_resources()["CPU"])
     """
     assert float(run_script(tmp_path, source).stdout) == 1
+
+
+def test_finalizers_that_use_skate_at_exit_neither_hang_nor_start_a_cluster(tmp_path):
+    source = """
+        import skate
+
+        class Owner:
+            def __init__(self):
+                self.actor = skate.remote(type("Plain", (), {})).remote()
+                self.ref = self.actor.__ray_ready__.remote()
+
+            def __del__(self, skate=skate):
+                skate.cancel(self.ref)
+                skate.kill(self.actor)
+                try:
+                    skate.put(1)
+                except skate.exceptions.RaySystemError:
+                    print("refused")
+
+        owner = Owner()
+    """
+    result = run_script(tmp_path, source, timeout=30)
+    assert (result.stdout, result.stderr) == ("refused\n", "")
+
+
+def test_finalizers_that_wait_can_run_at_any_point_of_a_get(tmp_path):
+    source = """
+        import contextlib, gc, skate
+        echo = skate.remote(lambda value: value)
+
+        class Cycle:
+            def __del__(self):
+                with contextlib.suppress(skate.exceptions.RaySystemError):  # on the thread that reads
+                    skate.get(echo.remote(0))
+
+        skate.get(echo.remote(0))
+        for number in range(600):
+            ref = echo.remote(number)
+            gc.collect(0)
+            gc.set_threshold(number % 30 + 2)
+            cycle = Cycle()
+            cycle.itself = cycle
+            del cycle
+            assert skate.get(ref) == number
+            gc.set_threshold(700)
+        gc.collect()
+        print("done")
+    """
+    assert run_script(tmp_path, source, timeout=60).stdout == "done\n"

@@ -63,17 +63,15 @@ def test_too_many_returns_are_refused():
         echo.options(num_returns=limits.RETURNS + 1)
 
 
-def test_runaway_recursion_stops_at_the_nesting_limit(cluster):
+def test_tasks_that_hand_over_to_the_next_never_reach_the_nesting_limit(cluster):
     @skate.remote
-    def descend():
-        return descend.remote()
+    def descend(remaining):
+        return descend.remote(remaining - 1) if remaining else "bottom"
 
-    ref, depth = descend.remote(), 0
-    with pytest.raises(RayError, match=f"{limits.NESTING_DEPTH:,}"):
-        while depth < 2 * limits.NESTING_DEPTH:
-            ref, depth = skate.get(ref), depth + 1
-    assert abs(depth - limits.NESTING_DEPTH) <= 1
-    assert skate.get(echo.remote(1)) == 1
+    value = descend.remote(3 * limits.NESTING_DEPTH)
+    while isinstance(value, skate.ObjectRef):
+        value = skate.get(value)
+    assert value == "bottom"
 
 
 def test_oversized_working_dir_is_refused_with_the_remedy(cluster, tmp_path):

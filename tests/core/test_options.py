@@ -1,9 +1,12 @@
 """A mistake fails on the line that made it, and says what would have been right."""
 
+import os
+
+import numpy as np
 import pytest
 
 import skate
-from probes import Counter, echo
+from probes import Counter, call, echo
 from skate.runtime_env import RuntimeEnv
 
 
@@ -129,3 +132,19 @@ def test_dag_graphs_are_refused():
     for target in (echo, Counter):
         with pytest.raises(NotImplementedError, match="dag"):
             target.bind()
+
+
+def test_options_keep_the_values_that_they_were_given(cluster):
+    runtime_env, variants = {"env_vars": {}}, []
+    for name in "ab":
+        runtime_env["env_vars"]["NAME"] = name
+        variants.append(call.options(runtime_env=runtime_env))
+    assert skate.get([variant.remote(os.getenv, "NAME") for variant in variants]) == ["a", "b"]
+
+
+def test_names_may_come_from_numpy_but_must_be_unicode(cluster):
+    (name,) = np.array(["from an array"])
+    actor = Counter.options(name=name, max_pending_calls=-1).remote(5)
+    assert skate.get([actor.add.remote(), skate.get_actor(name).add.remote()]) == [6, 7]
+    with pytest.raises(ValueError, match="Unicode"):
+        Counter.options(name="\udcff")

@@ -2,11 +2,13 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from simulation import Simulation, amounts
+from skate._wire import limits
 from skate._wire import messages as m
 
 SHAPES = [{"CPU": 1}, {"CPU": 1}, {"CPU": 2}, {"CPU": 0.5}, {}, {"GPU": 0.5}, {"CPU": 1, "GPU": 1}, {"CPU": 3}]
@@ -171,7 +173,7 @@ class Scheduling(RuleBasedStateMachine):
         core.objects.release_all(sim.driver)
         core.settle()
         assert core.objects.entries.keys() == core.groups.removed.keys()
-        assert not (core.definitions or core.actors.known or core.scheduler.waiting)
+        assert not (core.definitions or core.actors.known or core.scheduler.waiting.count)
 
 
 TestScheduling = Scheduling.TestCase
@@ -225,3 +227,85 @@ def test_a_worker_that_can_never_start_fails_its_task():
         sim.exit(sim.processes[0])
         sim.core.settle()
     assert "No worker could be started" in sim.payload(id).text
+
+
+def test_actor_keeps_its_arguments_through_a_false_start():
+    sim = Simulation()
+    argument = sim.put(b"argument")
+    sim.create_actor({}, inputs=[argument])
+    sim.send(m.Holds({argument: False}))
+    sim.core.settle()
+    sim.processes[0].unread.clear()
+    sim.exit(sim.processes[0])
+    sim.core.settle()
+    assert sim.processes[0].claim().inputs == [b"argument"]
+    sim.processes[0].finish()
+    sim.read(sim.processes[0])
+    assert argument not in sim.core.objects.entries
+
+
+def begin_all(sim, then):
+    """Have each worker that can start a task do so, and pass the new ones to `then`."""
+    sim.core.settle()
+    for process in list(sim.processes):
+        if process.current is None and process.claim():
+            sim.read(process)
+            then(process)
+
+
+def test_parents_of_queueing_children_do_not_each_get_a_process():
+    sim = Simulation(cpus=2, gpus=1)
+    parent, child = sim.define({"CPU": 1}), sim.define({"GPU": 1})
+    for _ in range(500):
+        sim.submit(parent)
+
+    def act(process):
+        if process.current.work == parent:
+            sim.submit(child, client=process, parent=process.current.id)
+            sim.send(m.Blocked(process.current.id, True), process)
+
+    while sim.core.now < 60:
+        begin_all(sim, act)
+        sim.tick()
+    assert len(sim.processes) <= 12
+
+
+@pytest.mark.parametrize("parents_wait", [False, True])
+def test_only_unfinished_parents_count_as_nesting(parents_wait):
+    sim = Simulation(cpus=2)
+    definition = sim.define({"CPU": 1})
+    chain = [sim.submit(definition)]
+
+    def act(process):
+        chain.append(sim.submit(definition, client=process, parent=process.current.id))
+        if parents_wait:
+            sim.send(m.Blocked(process.current.id, True), process)
+        else:
+            process.finish()
+            sim.read(process)
+
+    while len(chain) < limits.NESTING_DEPTH + 10 and sim.payload(chain[-1]) is None:
+        begin_all(sim, act)
+    if parents_wait:
+        assert len(chain) == limits.NESTING_DEPTH + 1
+        assert "1,000 calls deep" in sim.payload(chain[-1]).text
+    else:
+        assert sim.payload(chain[-1]) is None
+
+
+def test_tasks_of_many_shapes_cost_no_more_each_and_warn_once(monkeypatch):
+    sim = Simulation(cpus=2)
+    attempts, acquire = Counter(), sim.pool.acquire
+    monkeypatch.setattr(sim.pool, "acquire", lambda asked: attempts.update([None]) or acquire(asked))
+    needs = [m.Needs(amounts({"CPU": 1}), m.Env((("N", str(number)),))) for number in range(1000)]
+    results = [sim.submit(sim.define_with(one)) for one in needs]
+    for _ in range(100):
+        sim.tick()
+    assert len(sim.warnings) == 1
+    while sim.payload(results[-1]) is None:
+        begin_all(sim, lambda process: (process.finish(), sim.read(process)))
+        sim.tick(0.001)
+        for process in [process for process in sim.processes if process.is_ending]:
+            sim.exit(process)
+        assert len(sim.processes) < 50
+    assert attempts[None] < 5000

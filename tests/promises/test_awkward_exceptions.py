@@ -177,3 +177,16 @@ def test_awkward_error_passes_through_dependents_and_parents(cluster):
     error = error_from(call, lambda: skate.get(echo.remote(call.remote(raising(lambda: Needy(1, 2))))))
     assert isinstance(error, Needy)
     assert error.second == 2
+
+
+def test_exception_whose_attribute_lookups_raise(cluster):
+    class Response(Exception):
+        def __getattr__(self, name):
+            return {}[name]
+
+    def fail():
+        raise Response("the server said no")
+
+    for ref in (call.remote(fail), Counter.remote().call.remote(fail), AsyncCaller.remote().call.remote(fail)):
+        with pytest.raises(RayTaskError, match="Response: the server said no"):
+            skate.get(ref, timeout=20)

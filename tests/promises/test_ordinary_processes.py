@@ -1,6 +1,7 @@
 """A worker can do what any Python process can."""
 
 import multiprocessing
+import os
 import random
 import subprocess
 import sys
@@ -69,3 +70,13 @@ def test_workers_draw_different_random_numbers():
 @pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["random", "numpy"])
 def test_imported_random_function_does_not_bring_its_state_along(draw):
     assert len(set(skate.get([call.remote(draw) for _ in range(20)]))) == 20
+
+
+@pytest.mark.parametrize(("ending", "code"), [(SystemExit(), 0), (SystemExit(7), 7), (ValueError(), 1)])
+def test_child_that_a_task_forks_exits_as_it_would_from_a_script(ending, code):
+    def fork():
+        if (pid := os.fork()) == 0:
+            raise ending
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    assert skate.get(call.remote(fork)) == code

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import skate
-from probes import call, echo, free
-from skate.exceptions import WorkerCrashedError
-from support import until
+from probes import Counter, call, echo, free, held
+from skate.exceptions import TaskTimeoutError, WorkerCrashedError
+from support import is_gone, until
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -109,3 +109,29 @@ def test_cluster_survives_the_fork_servers_death():
     os.kill(skate.get(call.remote(os.getppid)), signal.SIGKILL)
     fresh = skate.remote(max_calls=1)(lambda number: number)
     assert skate.get([fresh.remote(number) for number in range(6)], timeout=30) == list(range(6))
+
+
+def test_children_of_a_crashed_task_stop_unless_their_results_are_wanted(gate):
+    keeper = Counter.remote()
+    child = held.options(num_cpus=0.25)
+
+    def parent():
+        unwanted, wanted = echo.remote(child.remote(gate)), child.remote(gate, "wanted")
+        skate.get(keeper.__ray_call__.remote(lambda self, refs: setattr(self, "value", refs), [wanted]))
+        gate.arrivals(2)
+        os._exit(len([unwanted]))
+
+    with pytest.raises(WorkerCrashedError):
+        skate.get(call.options(max_retries=0).remote(parent))
+    until(lambda: free("CPU") == 1.75)
+    gate.open()
+    assert skate.get(skate.get(keeper.__ray_call__.remote(lambda self: self.value))) == ["wanted"]
+
+
+def test_a_timeout_spares_the_actors_that_earlier_tasks_made_in_that_worker():
+    alone = call.options(runtime_env={"env_vars": {"ONE": "worker"}})
+    actor, pid = skate.get(alone.remote(lambda: (Counter.remote(), os.getpid())))
+    with pytest.raises(TaskTimeoutError):
+        skate.get(alone.options(timeout_s=0.1).remote(time.sleep, 100))
+    assert is_gone(pid)
+    assert skate.get(actor.add.remote()) == 1

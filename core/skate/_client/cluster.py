@@ -20,6 +20,7 @@ class ClusterCalls:
     link: Link
     ledger: Ledger
     mint: Callable[[], bytes]
+    is_shut_down = False
 
     def adopt(self, id: bytes) -> ObjectRef[Any]:
         with self.link.lock:
@@ -30,7 +31,8 @@ class ClusterCalls:
             self.link.send(m.Export(ref._id))
 
     def kill(self, actor: ObjectRef[Any], no_restart: bool) -> None:
-        self.link.send(m.Kill(actor._id, no_restart))
+        if not self.is_shut_down:
+            self.link.send(m.Kill(actor._id, no_restart))
 
     def actor_death(self, actor: ObjectRef[Any]) -> ObjectRef[str]:
         return self.adopt(death_id(actor._id))

@@ -51,7 +51,8 @@ class DriverEngine(ClientEngine):
     def _send_levels(self) -> None:
         _levels_probe.isEnabledFor(logging.CRITICAL)
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
-        levels = {name: level for name, logger in loggers.items() if (level := getattr(logger, "level", 0)) or not name}
+        levels = {name: int(getattr(logger, "level", 0)) for name, logger in loggers.items()}
+        levels = {name: level for name, level in levels.items() if level or not name}
         self.link.send(LogLevels(levels))
 
     def explain_end(self) -> Failure:
@@ -65,6 +66,7 @@ class DriverEngine(ClientEngine):
         )
 
     def shutdown(self) -> None:
+        self.is_shut_down = True
         self.link.close(Failure("RaySystemError", "The cluster that this belongs to has been shut down."))
         try:
             self._printer.join()

@@ -277,6 +277,8 @@ class ClientEngine(ClusterCalls):
         )
 
     def cancel(self, ref: Ref, force: bool, recursive: bool) -> None:
+        if self.is_shut_down:
+            return
         request = m.Cancel(ids.task_of(ref._id), force, recursive)
         if force:
             self.link.ask(request)

@@ -1,10 +1,16 @@
-"""Hands values that arrive from the node to the threads and callbacks that wait for them."""
+"""Hands values that arrive from the node to the threads and callbacks that wait for them.
+
+There is no lock here, because a `__del__` can run at any point and may itself wait. Instead a waiter registers first
+and looks at its refs second, while the reader sets their state first and looks for waiters second.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Collection
+from queue import Empty, SimpleQueue
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from skate._refs import ObjectRef
 from skate._wire.messages import Failure
@@ -15,67 +21,56 @@ Ref = ObjectRef[Any]
 class _Waiter:
     __slots__ = ("gate", "missing", "spare", "stops_at_failure")
 
-    def __init__(self, missing: set[Ref], spare: int, stops_at_failure: bool) -> None:
-        self.missing, self.spare, self.stops_at_failure = missing, spare, stops_at_failure
-        self.gate = threading.Lock()
-        self.gate.acquire()
+    def __init__(self, refs: list[Ref], spare: int, stops_at_failure: bool) -> None:
+        self.missing, self.spare, self.stops_at_failure = set(refs), spare, stops_at_failure
+        self.gate: SimpleQueue[None] = SimpleQueue()
+
+    def note(self, arrived: Collection[Ref]) -> None:
+        self.missing.difference_update(arrived)
+        has_failed = self.stops_at_failure and Failure in {type(ref._state) for ref in arrived}
+        if has_failed or len(self.missing) <= self.spare:
+            self.gate.put(None)
 
 
 class Waiting:
     """A ref's `_state` is its payload, once that has arrived."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._waiters: set[_Waiter] = set()
-        self._callbacks: dict[Ref, dict[object, Callable[[], object]]] = {}
+        self._callbacks: WeakKeyDictionary[Ref, dict[Callable[[], object], Ref]] = WeakKeyDictionary()
+        """Whoever takes a callback out has it. Until then it keeps its ref."""
 
     def announce(self, refs: list[Ref]) -> None:
         """These refs have been given their payloads."""
-        with self._lock:
-            for waiter in list(self._waiters):
-                arrived = waiter.missing.intersection(refs)
-                waiter.missing -= arrived
-                if len(waiter.missing) <= waiter.spare or (waiter.stops_at_failure and _any_failed(arrived)):
-                    self._waiters.discard(waiter)
-                    waiter.gate.release()
-            due = [self._callbacks.pop(ref) for ref in refs if ref in self._callbacks] if self._callbacks else ()
-        for callbacks in due:
-            for callback in list(callbacks.values()):
-                callback()
+        for waiter in self._waiters.copy():
+            if arrived := waiter.missing.intersection(refs):
+                waiter.note(arrived)
+        for ref in refs if self._callbacks else ():
+            if callbacks := self._callbacks.pop(ref, None):
+                for callback in callbacks.copy():
+                    if callbacks.pop(callback, None):
+                        callback()
 
     def wait(self, refs: list[Ref], spare: int, timeout: float | None, stops_at_failure: bool) -> None:
         """Return once all but `spare` of the refs are ready, or the time is up."""
-        waiter = None
+        waiter = _Waiter(refs, spare, stops_at_failure)
         try:
-            with self._lock:
-                missing = {ref for ref in refs if ref._state is None}
-                if len(missing) <= spare or (stops_at_failure and len(missing) < len(refs) and _any_failed(refs)):
-                    return
-                waiter = _Waiter(missing, spare, stops_at_failure)
-                self._waiters.add(waiter)
-            waiter.gate.acquire(timeout=-1 if timeout is None else timeout)
+            self._waiters.add(waiter)
+            if arrived := [ref for ref in refs if ref._state is not None]:
+                waiter.note(arrived)
+            with contextlib.suppress(Empty):
+                waiter.gate.get(timeout=timeout)
         finally:
             self._waiters.discard(waiter)
 
     def call_when_ready(self, ref: Ref, callback: Callable[[], object]) -> Callable[[], bool]:
         """The function that is returned withdraws the callback, and says whether it was in time."""
-        key = object()
+        callbacks = self._callbacks.setdefault(ref, {}) if ref._state is None else {}
+        callbacks[callback] = ref
 
         def withdraw() -> bool:
-            with self._lock:
-                callbacks = self._callbacks.get(ref, {})
-                was_waiting = callbacks.pop(key, None) is not None
-                if not callbacks:
-                    self._callbacks.pop(ref, None)
-                return was_waiting
+            return callbacks.pop(callback, None) is not None
 
-        with self._lock:
-            if ref._state is None:
-                self._callbacks.setdefault(ref, {})[key] = callback
-                return withdraw
-        callback()
+        if ref._state is not None and withdraw():
+            callback()
         return withdraw
-
-
-def _any_failed(refs: set[Ref] | list[Ref]) -> bool:
-    return Failure in {type(ref._state) for ref in refs}

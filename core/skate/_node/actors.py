@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -41,7 +42,7 @@ class Actors:
             self.names.claim(spec.namespace, spec.name, actor)
         objects.create(actor.id, creator).on_free = actor.abandon
         objects.create_pinned(death_id(actor.id), creator.job)
-        objects.pin(actor.kept_while_alive())
+        objects.pin([*actor.kept_while_alive, *actor.kept_to_start])
         if not spec.detached:
             self.created_by.setdefault(creator, {})[actor.id] = actor
         actor.start()
@@ -56,11 +57,12 @@ class Actors:
             text = f"The actor that {call.work.name}() was called on has ended, or belongs to an earlier cluster."
             self.tasks.add(task, Failure("ActorDiedError", text, started=False))
         else:
+            actor.was_called = True
             self.tasks.add(task, actor.death)
 
-    def on_creator_gone(self, creator: Client, takes_them_along: bool) -> None:
+    def on_creator_gone(self, creator: Client, goes_too: Callable[[bytes | None], bool]) -> None:
         for actor in self.created_by.pop(creator, {}).values():
-            if takes_them_along:
+            if goes_too(actor.maker):
                 actor.end("the process that created it died.", may_restart=False)
 
 
@@ -69,6 +71,9 @@ class Actor:
 
     def __init__(self, actors: Actors, request: CreateActor, creator: Client) -> None:
         self.id, self.spec, self.creator = request.id, request.spec, creator
+        self.maker = request.parent
+        self.kept_while_alive = [self.spec.cls, self.id] if self.spec.detached else [self.spec.cls]
+        self.kept_to_start = [*request.inputs, *refs_in(request.args)]
         self.death: Failure | None = None
         self.worker: Worker | None = None
         self._actors, self._tasks, self._request = actors, actors.tasks, request
@@ -79,17 +84,15 @@ class Actor:
         self._constructor: Task | None = None
         """Set until it has run."""
         self._restarts = self._false_starts = 0
+        self._unheard: Failure | None = None
+        """Why it could not be created. It is reported at the end if no call has carried it to anyone."""
+        self.was_called = False
         self._waiting: dict[bytes, Task] = {}
         """Calls that wait for inputs, or in a line."""
         self._lines: dict[tuple[Client, str], Line] = {}
         """A caller's calls, from the first that waits for an input. They go on only in order."""
         self._ready: dict[str, Line] = {group: Line() for group in self.spec.concurrency}
         self._running: Counter[str] = Counter()
-
-    def kept_while_alive(self) -> list[bytes]:
-        request = self._request
-        kept = [self.spec.cls, self.id] if self.spec.detached else [self.spec.cls]
-        return [*kept, *request.inputs, *refs_in(request.args)] if self.spec.max_restarts else kept
 
     # Calls
 
@@ -189,16 +192,21 @@ class Actor:
             return
         self._constructor = None
         if failure is None:
+            if not self.spec.max_restarts:
+                self._tasks.objects.unpin(self.kept_to_start)
+                self.kept_to_start = []
             for group in self._ready:
                 self._feed(group)
-        elif failure.kind in ("ActorUnschedulableError", "ActorPlacementGroupRemoved", "RuntimeEnvSetupError"):
-            self._lose(failure, may_restart=False, gently=True)
-        else:
+            return
+        if failure.kind not in ("ActorUnschedulableError", "ActorPlacementGroupRemoved", "RuntimeEnvSetupError"):
             text = f"The actor {self.spec.class_name} could not be created.\n{failure.text}"
-            self._lose(replace(failure, kind="ActorDiedError", text=text), may_restart=False, gently=True)
+            failure = replace(failure, kind="ActorDiedError", text=text)
+        self._unheard = failure
+        self._lose(failure, may_restart=False, gently=True)
 
-    def end(self, reason: str, may_restart: bool, gently: bool = False) -> None:
-        self._lose(Failure("ActorDiedError", f"The actor {self.spec.class_name} died: {reason}"), may_restart, gently)
+    def end(self, reason: str, may_restart: bool, gently: bool = False, on_purpose: bool = True) -> None:
+        text = f"The actor {self.spec.class_name} died: {reason}"
+        self._lose(Failure("ActorDiedError", text, on_purpose=on_purpose), may_restart, gently)
 
     def stop(self, worker: Worker, failure: Failure) -> None:
         if worker is self.worker:
@@ -213,11 +221,13 @@ class Actor:
             self._move_out(gently=False)
             self.start()
         else:
-            self.end(f"its process (pid {worker.pid}) {how}", may_restart=worker.is_up)
+            self.end(f"its process (pid {worker.pid}) {how}", may_restart=worker.is_up, on_purpose=False)
 
     def abandon(self) -> None:
         """No handle or call is left."""
         self.end("its last handle was dropped.", may_restart=False, gently=True)
+        if self._unheard is not None and not self.was_called:
+            self._tasks.objects.on_unread_error(self.creator.job, self._unheard)
         del self._actors.known[self.id]
         self._tasks.objects.unpin([death_id(self.id), *refs_in(self.death)])
 
@@ -234,7 +244,7 @@ class Actor:
             kind = "ActorUnavailableError" if failure.kind == "ActorDiedError" else failure.kind
             text = f"{failure.text}\nIt is restarting. To have such calls made again, set max_task_retries."
             for task in reversed(begun):
-                self._tasks.on_lost(task, Failure(kind, text))
+                self._tasks.on_lost(task, Failure(kind, text, on_purpose=failure.on_purpose))
             self.start()
         else:
             self._bury(failure, begun)
@@ -274,4 +284,4 @@ class Actor:
             actors.names.release(self.spec.namespace, self.spec.name)
         actors.created_by.get(self.creator, {}).pop(self.id, None)
         objects.resolve(death_id(self.id), pickle.dumps(failure.text), self.creator.job)
-        objects.unpin(self.kept_while_alive())
+        objects.unpin([*self.kept_while_alive, *self.kept_to_start])

@@ -46,6 +46,9 @@ class Client:
         """How deeply nested its current work is. A driver's is 0."""
         self.placement: Placement | None = None
 
+    def running(self) -> Task | None:
+        return None
+
 
 class Flavor(NamedTuple):
     """What is fixed for the life of a worker's process."""
@@ -79,6 +82,8 @@ class Worker(Client):
         self.pid: int | None = None
         self.is_up = False
         self.is_ending = False
+        self.was_dismissed = False
+        """The scheduler stopped it, over one task or to free memory."""
 
     def recall(self) -> list[Task]:
         """Take back the tasks that it has not claimed, newest first."""

@@ -17,6 +17,7 @@ from skate._node.scheduler import Scheduler
 from skate._node.starvation import warn_of_starvation
 from skate._node.tasks import Task, Tasks
 from skate._wire import messages as m
+from skate._wire.ids import result_ids
 
 
 class Core:
@@ -64,15 +65,30 @@ class Core:
         warn_of_starvation(self.scheduler, self.groups, self.pool, self.now)
 
     def on_worker_exit(self, worker: Worker, how: str, was_retired: bool) -> None:
-        # What a task created is not lost because its worker was no longer needed.
-        takes_them_along = not was_retired or worker.host is not self.scheduler
+        interrupted = dict(worker.queue)
+        has_crashed = worker.host is not self.scheduler or not (was_retired or worker.was_dismissed)
+
+        def goes_too(maker: bytes | None) -> bool:
+            """What a finished task made is not lost because the node had no more use for its worker."""
+            return has_crashed or maker in interrupted
+
         worker.host.on_exit(worker, how)
-        self.actors.on_creator_gone(worker, takes_them_along)
+        self.actors.on_creator_gone(worker, goes_too)
         for group in [group for group in self.groups.live.values() if group.creator is worker]:
             group.creator = None
-            if takes_them_along:
+            if goes_too(group.maker):
                 self.scheduler.remove_group(group)
         self.objects.release_all(worker)
+        for task in interrupted.values():
+            self._cancel_orphans(task)
+
+    def _cancel_orphans(self, parent: Task) -> None:
+        """Newest first, since a later one may be all that wants an earlier one's result."""
+        for id in sorted(parent.children or (), reverse=True):
+            task = self.tasks.unfinished.get(id)
+            is_task = task is not None and task.source in self.definitions
+            if task and is_task and not any(map(self.objects.entries.__contains__, result_ids(id, task.work.returns))):
+                self.tasks.cancel(id)
 
     def _put(self, client: Client, put: m.Put) -> None:
         if put.id not in self.objects.entries:  # a client that was interrupted may send it again
@@ -91,6 +107,8 @@ class Core:
 
     def _submit(self, client: Client, submit: m.Submit) -> None:
         definition = self.definitions[submit.definition]
+        if client.depth > 1 and self.tasks.has_outlived_its_parent(submit.parent):
+            client.depth = 1  # tasks that each hand over to the next are not nested
         route = self.router.route(definition, client)
         inputs = submit.inputs or ()
         task = Task(

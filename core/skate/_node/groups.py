@@ -19,6 +19,7 @@ class Group:
         self.request = request
         self.job = creator.job
         self.creator: Client | None = None if request.detached else creator
+        self.maker = task.id if (task := creator.running()) else None
         self.created_at = now
         self.state = "PENDING"
         self.grants: list[Grant] = []
@@ -92,7 +93,7 @@ class Groups:
 
 def removal(id: bytes, for_actor: bool = False) -> Failure:
     kind = "ActorPlacementGroupRemoved" if for_actor else "TaskPlacementGroupRemoved"
-    return Failure(kind, f"The placement group {id.hex()} was removed, along with the work in it.")
+    return Failure(kind, f"The placement group {id.hex()} was removed, along with the work in it.", on_purpose=True)
 
 
 def _largest_first(bundles: list[Amounts] | tuple[Amounts, ...]) -> list[Amounts]:

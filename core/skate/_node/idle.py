@@ -7,6 +7,8 @@ from collections import OrderedDict
 from skate._node.clients import Flavor, Worker
 
 _KEPT_S = 2.0
+_MOST_SPARE = 32
+"""Tasks that each have an environment of their own leave a worker each."""
 
 
 class IdleWorkers:
@@ -46,7 +48,8 @@ class IdleWorkers:
     def surplus(self, now: float) -> list[Worker]:
         """Take out those that have long been idle, beyond the number that is always kept."""
         spare = list(self.since)[: max(0, len(self.since) - self._kept)]
-        spare = [worker for worker in spare if now - self.since[worker] > _KEPT_S and worker.is_up]
+        recent = spare[-_MOST_SPARE:]
+        spare = spare[:-_MOST_SPARE] + [one for one in recent if now - self.since[one] > _KEPT_S and one.is_up]
         for worker in spare:
             self.discard(worker)
         return spare

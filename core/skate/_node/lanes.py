@@ -56,7 +56,9 @@ class Lane:
         self.shape, self.group = shape, group
         self.depth = shape.depth
         self.flavor = Flavor(shape.job, shape.env, (), max(1, dict(shape.resources).get("CPU", 0) // UNITS))
+        self.kind = shape.job, tuple(dict(shape.resources)), shape.placement, shape.depth, shape.for_actors
         self.queue: OrderedDict[bytes, Task] = OrderedDict()
+        self.is_waiting = False
         self.leases = 0
         self.hungry: dict[Lease, None] = {}
         """Leases that may take more tasks behind those that they have."""

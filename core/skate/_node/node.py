@@ -174,12 +174,12 @@ class Node:
                 process.channel.put(levels)
 
     def _on_unread_error(self, job: Job, failure: m.Failure) -> None:
-        if failure.kind != "RayTaskError" or os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") == "1":
+        if failure.on_purpose or os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") == "1":
             return
-        now = self.core.now
-        if (job, failure.function) not in self._unread_error_at:
+        now, source = self.core.now, (job, failure.function or failure.kind)
+        if source not in self._unread_error_at:
             job.warn(f"Unhandled error, whose ref was dropped before anything read it:\n{failure.text}")
-            self._unread_error_at[job, failure.function] = now
+            self._unread_error_at[source] = now
         self._unread_error_at = {
             key: at for key, at in self._unread_error_at.items() if now - at < _UNREAD_ERRORS_QUIET_S
         }

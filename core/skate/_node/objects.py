@@ -50,7 +50,7 @@ class Objects:
         """A task appears here once for each of its inputs that resolves."""
         self.finalizers: deque[Callable[[], object]] = deque()
         """The `on_free` of freed objects. They wait here so that freeing never re-enters its caller."""
-        self._on_unread_error = on_unread_error
+        self.on_unread_error = on_unread_error
 
     def create(self, id: bytes, client: Client, watch: bool = False) -> Entry:
         """Add an unresolved object, held by `client`."""
@@ -65,7 +65,7 @@ class Objects:
         entry = self.entries.get(id)
         if entry is None:
             if type(payload) is Failure:
-                self._on_unread_error(job, payload)
+                self.on_unread_error(job, payload)
             return
         entry.payload = payload
         if type(payload) is not bytes:
@@ -162,4 +162,4 @@ class Objects:
             if payload is not None and type(payload) is not bytes:
                 work += refs_in(payload)
                 if type(payload) is Failure and not entry.is_seen:
-                    self._on_unread_error(entry.job, payload)
+                    self.on_unread_error(entry.job, payload)

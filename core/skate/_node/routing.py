@@ -11,6 +11,8 @@ from skate._node.resources import Pool, describe
 from skate._wire import limits
 from skate._wire.messages import UNITS, Failure, Placement
 
+_ROUTES_KEPT = 256
+
 
 class Router:
     def __init__(self, node_id: str, pool: Pool, groups: Groups) -> None:
@@ -20,6 +22,8 @@ class Router:
     def route(self, definition: Definition, caller: Client) -> Route:
         key = caller.depth, caller.placement
         if (route := definition.routes.get(key)) is None:
+            if len(definition.routes) > _ROUTES_KEPT:
+                definition.routes.clear()
             route = definition.routes[key] = self._plan(definition, caller)
         return route
 

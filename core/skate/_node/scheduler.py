@@ -16,6 +16,7 @@ from skate._node.lanes import Definition, Lane, Lease
 from skate._node.resources import Grant, Pool
 from skate._node.tasks import FALSE_STARTS, Task, Tasks
 from skate._node.throttle import Throttle
+from skate._node.waiting import WaitingLanes
 from skate._wire.messages import UNITS, Done, Failure, Forget, Load
 
 
@@ -26,7 +27,7 @@ class Scheduler:
         self.throttle = Throttle(cpus)
         self.idle = IdleWorkers(kept=max(1, math.ceil(cpus)))
         self.leases: dict[Worker, Lease] = {}
-        self.waiting: dict[Lane, None] = {}
+        self.waiting = WaitingLanes()
         self.is_dirty = False
         """Whether `schedule` may have something to do."""
         self._backlogged: dict[Lease, None] = {}
@@ -46,8 +47,8 @@ class Scheduler:
         if lane.group is not None and lane.group.state == "REMOVED":
             self._tasks.finish(task, removal(lane.group.id, lane.shape.for_actors))
             return
-        if lane not in self.waiting:
-            self.waiting[lane] = None
+        if not lane.is_waiting:
+            self.waiting.add(lane)
             lane.turn, lane.stalled_since = next(self._turns), None
         lane.queue[task.id] = task
         self.is_dirty = True
@@ -60,7 +61,10 @@ class Scheduler:
     def withdraw(self, task: Task) -> bool:
         if task.worker is not None:
             self._recall(self.leases[task.worker], keep=task)
-        task.place.lane.queue.pop(task.id, None)
+        lane: Lane = task.place.lane
+        lane.queue.pop(task.id, None)
+        if not lane.queue:
+            self.waiting.discard(lane)
         self.is_dirty = True
         return task.worker is None
 
@@ -70,15 +74,25 @@ class Scheduler:
         self._now, self.is_dirty, self.throttle.wake_at = now, False, math.inf
         if self._groups.pending:
             self._groups.place()
-        lanes = list(self.waiting)
-        if len(lanes) > 1:
-            lanes.sort(key=lambda lane: (-lane.depth, lane.turn))
-        # While others wait too, a lease must run dry, so that its resources come up for them.
-        is_contested = len(lanes) > 1 or bool(self._groups.pending)
-        for lane in lanes:
-            self._serve(lane, is_contested)
+        if count := self.waiting.count:
+            # While others wait too, a lease must run dry, so that its resources come up for them.
+            is_contested = count > 1 or bool(self._groups.pending)
+            firsts = self.waiting.firsts()
+            self.throttle.deepest_queued = 0
+            for first in firsts if count == 1 else sorted(firsts, key=self._rank):
+                self._serve(first, is_contested)
+                for lane in self.waiting.behind(first, self._is_shut_out) if count > 1 else ():
+                    self._serve(lane, is_contested)
         if self._backlogged:
             self._rebalance()
+
+    def _rank(self, lane: Lane) -> tuple[int, int]:
+        """What waiting tasks may be waiting for goes first, the deepest first of all. Equals take turns."""
+        return -lane.depth if self.throttle.levels[lane.depth - 1].blocked else -1, lane.turn
+
+    def _is_shut_out(self, lane: Lane) -> bool:
+        free = self._pool.free
+        return lane.group is None and any(free.get(name, 0) <= 0 for name, _ in lane.shape.resources)
 
     def _serve(self, lane: Lane, is_contested: bool) -> None:
         queue = lane.queue
@@ -90,7 +104,9 @@ class Scheduler:
                 if lease in lane.hungry:
                     self._top_up(lease)
         if not queue:
-            self.waiting.pop(lane, None)
+            self.waiting.discard(lane)
+        elif lane.depth > self.throttle.deepest_queued:
+            self.throttle.deepest_queued = lane.depth
 
     def _acquire(self, lane: Lane) -> Grant | None:
         grant = lane.acquire(self._pool)
@@ -106,6 +122,7 @@ class Scheduler:
         worker = (None if definition.house else self.idle.take(flavor)) or self._launcher.start(flavor)
         worker.depth, worker.placement = lane.depth, lane.shape.placement
         lane.turn, lane.stalled_since = next(self._turns), None
+        self.waiting.send_to_back(lane)
         lease = self.leases[worker] = Lease(worker, lane, grant, lane.turn)
         if lane.group is not None:
             lane.group.tenants += 1
@@ -246,13 +263,14 @@ class Scheduler:
             return
         if (lease := self.leases.get(worker)) is None:
             self.idle.discard(worker)
+            worker.was_dismissed = True
             self._launcher.kill(worker)
             return
         self._recall(lease)
         # Any before the last have finished, and word of that is on its way.
         last = next(reversed(worker.queue.values()), None)
         if last is not None and (task is None or task is last):
-            lease.verdict = last, failure
+            lease.verdict, worker.was_dismissed = (last, failure), True
             lease.was_crowded = failure.kind == "OutOfMemoryError" and self.throttle.make_room(self._now)
             self._launcher.kill(worker)
 
@@ -326,4 +344,4 @@ class Scheduler:
             self.throttle.shrink()
             for worker in spare:
                 self._launcher.retire(worker)
-        self.throttle.relax(now, is_idle=not self.waiting and not self.throttle.running())
+        self.throttle.relax(now, is_idle=not self.waiting.count and not self.throttle.running())

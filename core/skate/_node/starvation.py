@@ -16,7 +16,7 @@ _NAMED = 8
 
 def warn_of_starvation(scheduler: Scheduler, groups: Groups, pool: Pool, now: float) -> None:
     """Each stall is reported once. Waiting behind tasks of the same lane is ordinary queueing, and is not."""
-    for lane in scheduler.waiting:
+    for lane in scheduler.waiting.firsts():
         if not lane.queue or _is_moving(lane, scheduler) or (lane.group is not None and not lane.group.pools):
             lane.stalled_since = None
         elif lane.stalled_since is None:

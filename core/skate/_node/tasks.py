@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from skate._node.clients import Client, Worker
 from skate._node.objects import Objects
@@ -18,6 +19,7 @@ FALSE_STARTS = 5
 """How often a task or actor is given a worker that dies before it is up."""
 
 _NONE = pickle.dumps(None)
+_ORDERLY_ENDS = ("RayTaskError", "TaskCancelledError")
 _INPUTS_PER_FRAME = limits.FRAME_BYTES // limits.INLINE_BYTES // 2
 
 
@@ -110,6 +112,10 @@ class Tasks:
             return (task.source,)
         return (task.source, *task.inputs, *refs_in(task.args))
 
+    def has_outlived_its_parent(self, id: bytes | None) -> bool:
+        task = self.unfinished.get(id or b"")
+        return task is not None and task.parent is not None and task.parent not in self.unfinished
+
     def advance(self) -> None:
         """Follow up on objects that have resolved or been freed."""
         satisfied, finalizers = self.objects.satisfied, self.objects.finalizers
@@ -159,14 +165,17 @@ class Tasks:
         del self.unfinished[id]
         task.worker = None
         if task.is_cancelled:
-            outcome = Failure("TaskCancelledError", f"{task.work.name}() was cancelled.")
+            outcome = Failure("TaskCancelledError", f"{task.work.name}() was cancelled.", on_purpose=True)
         if task.missing:
             objects.undepend(task)
         if task.stream is not None:
             if isinstance(outcome, Failure):
                 self._publish(task, task.stream, outcome)
             task.caller.link.put(Item(id, task.stream.yielded, None))
-            objects.resolve(id, _NONE, job)
+            if isinstance(outcome, Failure) and outcome.kind not in _ORDERLY_ENDS:
+                objects.resolve(id, replace(outcome, on_purpose=True), job)  # the last item reports it
+            else:
+                objects.resolve(id, _NONE, job)
         elif isinstance(outcome, Failure):
             for result in result_ids(id, returns) if task.on_finish is None else ():
                 objects.resolve(result, outcome, job)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 _PACE_S = 0.01
 _PACE_WHILE_BLOCKED_S = 0.1
+_PACE_BEHIND_A_QUEUE_S = 2.0
 _RECOVERY_S = 30.0
 
 
@@ -29,6 +30,7 @@ class Throttle:
         self.levels: defaultdict[int, Level] = defaultdict(lambda: Level(allowed=self._base))
         self.wake_at = math.inf
         """When something that was refused would be allowed."""
+        self.deepest_queued = 0
         self._cap: int | None = None
         self._capped_at = 0.0
 
@@ -41,12 +43,20 @@ class Throttle:
             return True
         if level.full_since is None:
             level.full_since = now
-        due = level.full_since + (_PACE_WHILE_BLOCKED_S if level.blocked else _PACE_S)
+        due = level.full_since + self._pace(depth, level)
         if now < due:
             self.wake_at = min(self.wake_at, due)
             return False
         level.allowed, level.full_since = level.leases + 1, None
         return True
+
+    def _pace(self, depth: int, level: Level) -> float:
+        if not level.blocked:
+            return _PACE_S
+        if self.deepest_queued <= depth:
+            return _PACE_WHILE_BLOCKED_S
+        # Their children are queueing already, and one more parent would most likely only add to that queue.
+        return math.ldexp(_PACE_BEHIND_A_QUEUE_S, min(level.allowed - self._base, 5))
 
     def running(self) -> int:
         return sum(level.leases - level.blocked for level in self.levels.values())

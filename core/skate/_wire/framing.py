@@ -17,7 +17,14 @@ READ_BYTES = 120 * 1024
 """Just under the size at which malloc would map and unmap a buffer for each read."""
 
 _HEADER = struct.Struct("!I")
-_encode = msgspec.msgpack.Encoder().encode
+
+
+def _plain(value: object) -> str:
+    """Names may be of a subclass of str, such as NumPy's."""
+    return str.__str__(value)
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
 class FrameError(ValueError):

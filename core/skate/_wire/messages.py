@@ -54,6 +54,8 @@ class Failure(Message):
     cause: bytes | Parcel | None = None
     function: str = ""
     started: bool = True
+    on_purpose: bool = False
+    """The program brought it about, so it need not be told if it never reads it."""
 
 
 Value: TypeAlias = bytes | Parcel

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import os
+import sys
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
 from queue import SimpleQueue
 from time import perf_counter
 from types import CoroutineType
-from typing import Any
+from typing import Any, NoReturn
 
 from skate._client.payloads import Kept
 from skate._engine import ActorExit, Kwargs
@@ -17,7 +19,7 @@ from skate._wire import messages as m
 from skate._wire.framing import FrameError
 from skate._worker import output
 from skate._worker.engine import WorkerEngine
-from skate._worker.failures import failure_of, is_retried
+from skate._worker.failures import failure_of, format_traceback, is_retried
 from skate._worker.running import Running
 
 Finder = Callable[[], Callable[..., Any]]
@@ -91,6 +93,8 @@ class Calls:
         self.engine.leave(task)
 
     def fail(self, task: Running, error: BaseException, began: float) -> None:
+        if self._link.end is not None:
+            _end_forked_child(error)
         if isinstance(error, SystemExit) and self.engine.actor is not None:
             self.leave(error)
             return
@@ -133,6 +137,15 @@ class Calls:
                         end_waiting()
                 if task.is_cancelled:
                     return
+
+
+def _end_forked_child(error: BaseException) -> NoReturn:
+    """A task forked, and the child has left the function by an exception. It exits as it would from a script."""
+    code = error.code if isinstance(error, SystemExit) else format_traceback(error)
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+    output.flush()
+    os._exit(code or 0 if isinstance(code, int | None) else 1)
 
 
 def is_ahead(task: Running, index: int) -> bool:

@@ -37,11 +37,21 @@ def failure_of(error: BaseException, work: Work, payloads: Payloads, kept: Kept)
 def is_retried(error: BaseException, work: Work) -> bool:
     if isinstance(work.retry_on, bool):
         return work.retry_on and isinstance(error, Exception)
-    return isinstance(error, pickle.loads(work.retry_on))
+    with contextlib.suppress(Exception):  # a class that cannot be imported here has not been raised here
+        return isinstance(error, pickle.loads(work.retry_on))
+    return False
 
 
 def format_traceback(error: BaseException) -> str:
     """Without Skate's own frames."""
+    try:
+        return _format(error)
+    except Exception:  # its `__getattr__` raises something other than AttributeError, say
+        stand_in = type(type(error).__name__, (Exception,), {"__module__": type(error).__module__})(*error.args)
+        return _format(stand_in.with_traceback(error.__traceback__))
+
+
+def _format(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     parts = [summary]
     for part in parts:
