@@ -66,13 +66,14 @@ _HOMES = {"alias_ray": "skate._compat", "map": "skate._map"}
 
 if TYPE_CHECKING:
     from skate import cloudpickle, util
+    from skate import cluster_utils as cluster_utils
     from skate._compat import alias_ray
     from skate._map import map
 else:
 
     def __getattr__(name: str) -> Any:
         """Load what a first task does not need on first use."""
-        if name in ("cloudpickle", "util"):
+        if name in ("cloudpickle", "cluster_utils", "job_submission", "util"):
             return importlib.import_module(f"skate.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)
