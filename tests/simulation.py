@@ -57,7 +57,7 @@ class Simulation:
         self.mint = ids.minter(b"simulation")
         total = {name: amount * m.UNITS for name, amount in {"CPU": cpus, "GPU": gpus}.items() if amount}
         self.pool = Pool(total, {str(gpu): m.UNITS for gpu in range(gpus)})
-        self.core = Core("node", self.pool, self, lambda job, failure: None)
+        self.core = Core.private("node", self.pool, self, lambda job, failure: None)
         self.driver = Client(b"driver", Job("job", JobConfig("space", [], "/", True), self.warnings.append), Outbox())
 
     def start(self, flavor):

@@ -97,7 +97,7 @@ def wait(
     if ObjectRefGenerator in kinds:
         refs = [item if type(item) is ObjectRef else item._stream.peek() for item in waitables]
     ready, rest, start = [], [], 0
-    for position in engine.wait(refs, num_returns, timeout):
+    for position in engine.wait(refs, num_returns, timeout, bool(fetch_local)):
         ready.append(waitables[position])
         rest += waitables[start:position]
         start = position + 1

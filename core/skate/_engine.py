@@ -25,6 +25,7 @@ class Context:
     namespace: str
     address: str
     session_dir: str
+    node_address: str
     runtime_env: dict[str, Any] = field(default_factory=dict)
     task_id: str | None = None
     task_name: str | None = None
@@ -81,7 +82,7 @@ class Engine(Protocol):
 
     def get(self, refs: list[ObjectRef[Any]], timeout: float | None) -> list[Any]: ...
 
-    def wait(self, refs: list[ObjectRef[Any]], count: int, timeout: float | None) -> list[int]:
+    def wait(self, refs: list[ObjectRef[Any]], count: int, timeout: float | None, fetch: bool = True) -> list[int]:
         """Return the positions of the first `count` ready refs, or of fewer once the time is up."""
 
     def on_ready(self, ref: ObjectRef[Any], callback: Callable[[], object]) -> Callable[[], None]:

@@ -162,7 +162,7 @@ class ObjectRefGenerator(Generic[T_co]):
 
     @staticmethod
     def _is_ready(ref: ObjectRef[Any]) -> bool:
-        return bool(ref._engine.wait([ref], 1, 0))
+        return bool(ref._engine.wait([ref], 1, 0, fetch=False))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("An ObjectRefGenerator cannot leave the process that made it. Pass the refs that it yields.")

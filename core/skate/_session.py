@@ -28,7 +28,7 @@ class Session(Mapping[str, Any]):
             "address": context.address,
             "gcs_address": context.address,
             "node_id": context.node_id,
-            "node_ip_address": context.address.partition(":")[0],
+            "node_ip_address": context.node_address,
             "session_dir": context.session_dir,
             "webui_url": None,
         }
@@ -77,7 +77,7 @@ def init(
     dashboard_port: int | None = None,
     **others: Any,
 ) -> Session:
-    """Start a private cluster on this machine. docs/reference.md describes each option."""
+    """Start a private cluster on this machine, or join one. docs/reference.md describes each option."""
     given = {name: value for name, value in locals().items() if name != "others"} | others
     check_keywords("init option", given, _CHECKS, _UNSUPPORTED)
     with _lock:
@@ -98,19 +98,22 @@ def _start(options: dict[str, Any]) -> _engine.Engine:
         from skate._local import LocalEngine
 
         return LocalEngine(options)
-    address = options.get("address") or os.environ.get("SKATE_ADDRESS") or os.environ.get("RAY_ADDRESS") or "local"
-    if address != "local":
-        raise ConnectionError(
-            f"Cannot join the cluster at {address!r}: this version of Skate runs on one machine. "
-            'Pass address="local", or unset SKATE_ADDRESS and RAY_ADDRESS.'
-        )
+    from skate._cluster.launch import NODE_OPTIONS, has_started_nodes
+
+    address = options.get("address") or os.environ.get("SKATE_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    if not address and options.keys().isdisjoint(NODE_OPTIONS) and has_started_nodes():
+        address = "auto"
+    if address and address != "local":
+        from skate._client.joining import join_cluster
+
+        return join_cluster(address, options)
     from skate._client.driver import start_private_cluster
 
     return start_private_cluster(options)
 
 
 def shutdown(_exiting_interpreter: bool = False) -> None:
-    """Stop the private cluster, once its workers' output has been printed. `init` may be called again."""
+    """Leave the cluster, or stop a private one, once workers' output has been printed. `init` may be called again."""
     global _is_exiting
     _is_exiting |= _exiting_interpreter
     with _lock:

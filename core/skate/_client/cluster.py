@@ -13,10 +13,12 @@ from skate._engine import GroupInfo, NodeInfo
 from skate._refs import ObjectRef
 from skate._wire import messages as m
 from skate._wire.ids import death_id
+from skate._wire.launch import Welcome
 from skate._wire.pickling import Pickled
 
 
 class ClusterCalls:
+    welcome: Welcome
     link: Link
     ledger: Ledger
     mint: Callable[[], bytes]
@@ -52,7 +54,7 @@ class ClusterCalls:
         detached: bool,
         ready: Callable[[bytes], object],
     ) -> bytes:
-        id = self.mint()
+        id = self.welcome.head + self.mint()
         value = b"".join(Pickled(ready(id)).chunks)
         self.link.ask(m.CreateGroup(id, list(map(amounts_of, bundles)), strategy, name, detached, value))
         return id

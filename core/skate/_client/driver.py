@@ -1,4 +1,4 @@
-"""Starts a private cluster, and is its driver."""
+"""A program's own engine, on a private cluster that it starts or on one that it joins."""
 
 from __future__ import annotations
 
@@ -12,14 +12,12 @@ import threading
 from typing import Any
 
 from skate._client.engine import ClientEngine
-from skate._client.environments import Environments
-from skate._client.folders import make_session_dir
 from skate._client.printer import print_until_closed
-from skate._processes import describe_exit, python_command
+from skate._cluster.launch import ended_early, starting
+from skate._processes import describe_exit
 from skate._wire.framing import READ_BYTES, Decoder, frame
-from skate._wire.launch import JobConfig, NodeConfig, Refusal, Welcome
+from skate._wire.launch import JobConfig, Refusal, Welcome
 from skate._wire.messages import Env, Failure, LogLevels
-from skate.exceptions import RaySystemError
 
 _levels_probe: Any = logging.getLogger("skate._levels")
 """`logging` empties every logger's cache when any level changes, which is the only cheap sign that one has."""
@@ -27,21 +25,24 @@ _levels_probe: Any = logging.getLogger("skate._levels")
 
 class DriverEngine(ClientEngine):
     def __init__(
-        self,
-        connection: socket.socket,
-        welcome: Welcome,
-        descriptors: list[int],
-        env: Env,
-        node: subprocess.Popen[bytes],
-        folder_lock: int,
+        self, connection: socket.socket, welcome: Welcome, descriptors: list[int], node: subprocess.Popen[bytes] | None
     ) -> None:
+        """`node` is the node's process, if that ends with this driver."""
         *store, output = descriptors
-        super().__init__(connection, welcome, store, env)
-        self._node, self._folder_lock = node, folder_lock
+        super().__init__(connection, welcome, store, Env())
+        self._node = node
         self._printer = threading.Thread(target=print_until_closed, args=(output,), name="skate-output", daemon=True)
         self._printer.start()
         self.start()
         self._send_levels()
+
+    def set_environment(self, runtime_env: dict[str, Any]) -> DriverEngine:
+        try:
+            self.environments.base = self.environments.resolve(runtime_env)
+        except BaseException:
+            self.shutdown()
+            raise
+        return self
 
     def before_call(self) -> None:
         self.report_imports()
@@ -52,63 +53,45 @@ class DriverEngine(ClientEngine):
         _levels_probe.isEnabledFor(logging.CRITICAL)
         loggers = {"": logging.root, **logging.root.manager.loggerDict}
         levels = {name: int(getattr(logger, "level", 0)) for name, logger in loggers.items()}
-        levels = {name: level for name, level in levels.items() if level or not name}
-        self.link.send(LogLevels(levels))
+        self.link.send(LogLevels({name: level for name, level in levels.items() if level or not name}))
 
     def explain_end(self) -> Failure:
-        how = "closed its connection"
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            how = describe_exit(self._node.wait(0.5))
+        who, how = "This program's node", "closed its connection"
+        if self._node is not None:
+            who = f"The node (pid {self._node.pid})"
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                how = describe_exit(self._node.wait(0.5))
         return Failure(
             "NodeDiedError",
-            f"The node (pid {self._node.pid}) {how}, and the cluster has ended. Its log is "
-            f"{self.welcome.session_dir}/logs/node.log. Call skate.shutdown() and skate.init() to start another.",
+            f"{who} {how}, and the program has no cluster now. Its log is {self.welcome.session_dir}/logs/node.log. "
+            "Call skate.shutdown() and skate.init() to begin again.",
         )
 
     def shutdown(self) -> None:
         self.is_shut_down = True
+        if self._node is None:
+            self.store.detach_arrays()
         self.link.close(Failure("RaySystemError", "The cluster that this belongs to has been shut down."))
         try:
             self._printer.join()
-            self._node.wait()
+            if self._node is not None:
+                self._node.wait()
         finally:
             self.store.close()
-            os.close(self._folder_lock)
 
 
 def start_private_cluster(options: dict[str, Any]) -> DriverEngine:
-    with contextlib.ExitStack() as undo:
-        try:
-            folder, lock = make_session_dir(options.get("_temp_dir"))
-        except OSError as error:
-            raise RaySystemError(f"Cannot make a folder for logs: {error}. Pass another _temp_dir to init().") from None
-        undo.callback(os.close, lock)
-        connection, theirs = socket.socketpair()
-        connection.settimeout(None)  # the program may have set a default
-        undo.enter_context(connection)
-        with theirs, open(os.open(f"{folder}/logs/node.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)) as log:
-            theirs.settimeout(None)
-            node = subprocess.Popen(
-                python_command("skate._node.main", theirs.fileno(), os.getpid()),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the driver alone
-            )
-        undo.callback(node.wait)
-        undo.callback(node.kill)
-        env = Environments(Env(), folder).resolve(options.get("runtime_env", {}))
-        welcome, descriptors = _meet(connection, _node_config(options, folder), _job_config(options))
-        undo.pop_all()
-    return DriverEngine(connection, welcome, descriptors, env, node, lock)
+    with starting("skate._node.main", options) as (process, connection, config):
+        if (met := meet(connection, [config, job_config(options)])) is None:
+            raise ended_early(config.session_dir)
+    return DriverEngine(connection, *met, process).set_environment(options.get("runtime_env", {}))
 
 
-def _meet(connection: socket.socket, node: NodeConfig, job: JobConfig) -> tuple[Welcome, list[int]]:
+def meet(connection: socket.socket, greeting: list[object]) -> tuple[Welcome, list[int]] | None:
     decoder = Decoder[Welcome | Refusal](Welcome | Refusal)
     descriptors: list[int] = []
     with contextlib.suppress(ConnectionError):
-        connection.sendall(frame([node, job]))
+        connection.sendall(frame(greeting))
         while (received := socket.recv_fds(connection, READ_BYTES, 3))[0]:
             descriptors += received[1]
             for descriptor in received[1]:
@@ -117,31 +100,11 @@ def _meet(connection: socket.socket, node: NodeConfig, job: JobConfig) -> tuple[
                 if isinstance(message, Refusal):
                     raise ValueError(f"Cannot start Skate: {message.text}")
                 return message, descriptors
-    with open(f"{node.session_dir}/logs/node.log", errors="replace") as log:
-        raise RaySystemError(f"The node ended while it was starting.\n{log.read()}")
+    return None
 
 
-def _node_config(options: dict[str, Any], folder: str) -> NodeConfig:
-    def whole(name: str) -> int | None:
-        return int(options[name]) if name in options else None
-
-    spill_dir = os.path.abspath(options.get("object_spilling_directory", folder))
-    os.makedirs(spill_dir, exist_ok=True)
-    return NodeConfig(
-        session_dir=folder,
-        address=options.get("_node_ip_address", "127.0.0.1"),
-        num_cpus=float(options["num_cpus"]) if "num_cpus" in options else None,
-        num_gpus=whole("num_gpus"),
-        memory=whole("_memory"),
-        resources={name: float(amount) for name, amount in options.get("resources", {}).items()},
-        store_bytes=whole("object_store_memory"),
-        spill_dir=spill_dir,
-        spill_quota=whole("object_spilling_quota"),
-        memory_limit=whole("memory_limit"),
-    )
-
-
-def _job_config(options: dict[str, Any]) -> JobConfig:
+def job_config(options: dict[str, Any]) -> JobConfig:
     namespace = options.get("namespace") or os.urandom(16).hex()
     path = [os.path.abspath(entry) for entry in sys.path]
-    return JobConfig(namespace, path, os.getcwd(), options.get("log_to_driver", True))
+    aliases_ray = os.environ.get("SKATE_ALIAS_RAY") == "1"
+    return JobConfig(namespace, path, os.getcwd(), options.get("log_to_driver", True), aliases_ray)

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from skate._client import specs
 from skate._client.cluster import ClusterCalls
@@ -27,7 +27,7 @@ from skate._options import Options
 from skate._refs import ObjectRefGenerator
 from skate._wire import ids
 from skate._wire import messages as m
-from skate._wire.launch import PRELOADABLE, Welcome
+from skate._wire.launch import PRELOADABLE, Welcome, package_folder
 from skate.exceptions import ActorAlreadyExistsError, GetTimeoutError, ObjectLostError
 
 if TYPE_CHECKING:
@@ -50,13 +50,14 @@ class ClientEngine(ClusterCalls):
     def __init__(self, connection: socket.socket, welcome: Welcome, store: Sequence[int], env: m.Env) -> None:
         self.welcome = welcome
         self.mint = ids.minter(welcome.client)
-        self.ledger = Ledger(self)
+        self.ledger = Ledger(self, is_pushed_all=not welcome.head)
         self.link = Link(connection, self.ledger)
         self.store = Store(store, welcome.spill_dir, self.link, self.ledger)
         self.payloads = Payloads(self.store, self.ledger, self.mint)
-        self.environments = Environments(env, welcome.session_dir)
+        self.environments = Environments(env, package_folder(welcome.session_dir, welcome.job), self._share)
         self._waiting = Waiting()
         self._streams: WeakValueDictionary[bytes, ClientStream] = WeakValueDictionary()
+        self._shadows: WeakKeyDictionary[Ref, Ref] = WeakKeyDictionary()
         self._modules_seen = 0
         self._modules_reported: list[str] = []
         _engines.add(self)
@@ -93,6 +94,7 @@ class ClientEngine(ClusterCalls):
             welcome.namespace,
             welcome.address,
             welcome.session_dir,
+            welcome.node_address,
             declared,
         )
 
@@ -138,16 +140,27 @@ class ClientEngine(ClusterCalls):
             raise GetTimeoutError(f"get() timed out after {timeout:g} s, with {missing:,} of {len(refs):,} not ready.")
         return self.get(refs, 0)  # the last of them has just arrived
 
-    def wait(self, refs: list[Ref], count: int, timeout: float | None) -> list[int]:
+    def wait(self, refs: list[Ref], count: int, timeout: float | None, fetch: bool = True) -> list[int]:
+        if not fetch and self.welcome.head:
+            refs = self._shadows_of(refs)
         ready = _first_ready(refs, count)
         if len(ready) < count:
             self._wait(refs, len(refs) - count, timeout, stops_at_failure=False)
             ready = _first_ready(refs, count)
         return ready
 
+    def _shadows_of(self, refs: list[Ref]) -> list[Ref]:
+        """Refs that become ready with these, without their values being brought here."""
+        shadows = self._shadows
+        if fresh := [ref for ref in refs if ref._state is None and not ref._watched and ref not in shadows]:
+            made = {ref: self.ledger.track(ids.shadow_id(ref._id), watched=True) for ref in fresh}
+            self.link.ask(m.Watch([ref._id for ref in fresh], fetch=False))
+            shadows.update(made)
+        return [shadows.get(ref, ref) if ref._state is None else ref for ref in refs]
+
     def _wait(self, refs: list[Ref], spare: int, timeout: float | None, stops_at_failure: bool) -> None:
         link = self.link
-        if unwatched := [ref for ref in refs if not ref._watched or ref._engine is not self]:
+        if unwatched := [ref for ref in refs if not (ref._watched or ref._state) or ref._engine is not self]:
             if stale := next((ref for ref in unwatched if ref._engine is not self), None):
                 raise _stale(stale)
             link.ask(m.Watch([ref._id for ref in unwatched]))
@@ -259,9 +272,9 @@ class ClientEngine(ClusterCalls):
         )
         kept: Kept = []
         payload, inputs = self.payloads.pack_arguments(interface.constructor, args, kwargs, kept)
-        actor = self.ledger.track(self.mint())
+        actor = self.ledger.track(self.welcome.head + self.mint() if spec.detached else self.mint())
         request = m.CreateActor(actor._id, spec, payload, inputs, self.before_call())
-        if options.name is None:
+        if options.name is None and not spec.detached:
             self.link.send(request)
             return actor, interface
         id, pickled_interface = self.link.ask(request)
@@ -284,6 +297,10 @@ class ClientEngine(ClusterCalls):
             self.link.ask(request)
         else:
             self.link.send(request)
+
+    def _share(self, package: str) -> None:
+        if self.welcome.head:
+            self.link.ask(m.Share(package))
 
     def report_imports(self) -> None:
         """Tell the node which heavy modules are in use, so that new workers can start with them."""
@@ -310,6 +327,8 @@ class ClientEngine(ClusterCalls):
                     ready.append(stream.on_item(message))
                 elif message.payload is not None:  # its generator was dropped, so it is let go at once
                     self.adopt(ids.item_id(message.task, message.index))
+            elif isinstance(message, m.Ended):
+                self.link.end = message.failure
             elif not isinstance(message, m.Ready):
                 self.on_order(message)
         if ready:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -16,9 +16,8 @@ _CACHED = 256
 
 
 class Environments:
-    def __init__(self, base: Env, session_dir: str) -> None:
-        self.base = base
-        self._packages = f"{session_dir}/packages"
+    def __init__(self, base: Env, packages: str, share: Callable[[str], object]) -> None:
+        self.base, self._packages, self._share = base, packages, share
         self._staged: dict[tuple[object, ...], str] = {}
 
     def resolve(self, given: Mapping[str, Any]) -> Env:
@@ -49,7 +48,8 @@ class Environments:
         if (key, path, excludes) not in self._staged:
             if len(self._staged) >= _CACHED:
                 self._staged.clear()
-            self._staged[key, path, excludes] = packages.stage(key, path, excludes, self._packages)
+            self._share(package := packages.stage(key, path, excludes, self._packages))
+            self._staged[key, path, excludes] = package
         return self._staged[key, path, excludes]
 
 

@@ -20,8 +20,10 @@ class _Tracker(weakref.ref):  # type: ignore[type-arg]
 class Ledger:
     """Apart from `track`, `find` and `inbox`, it is used under the link's lock."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, is_pushed_all: bool) -> None:
         self._engine = engine
+        self._is_pushed_all = is_pushed_all
+        """Whether every result comes unasked. One that is stored on another node stays there until it is watched."""
         self._trackers: dict[bytes, _Tracker] = {}
         self.inbox: SimpleQueue[_Tracker | Message | None] = SimpleQueue()
         """Dropped refs, and messages from finalizers, which can run in the middle of anything and so may do no more."""
@@ -31,9 +33,9 @@ class Ledger:
         self.notes: list[Message] = []
         self.changes: dict[bytes, bool] = {}
 
-    def track(self, id: bytes, watched: bool = True) -> ObjectRef[Any]:
+    def track(self, id: bytes, watched: bool | None = None) -> ObjectRef[Any]:
         """Make the ref to an object that the node counts, or will count, as held here."""
-        ref: ObjectRef[Any] = ObjectRef(id, self._engine, watched)
+        ref: ObjectRef[Any] = ObjectRef(id, self._engine, self._is_pushed_all if watched is None else watched)
         tracker = _Tracker(ref, self._on_drop)
         tracker.id = id
         self._trackers[id] = tracker

@@ -20,11 +20,6 @@ from skate._wire.messages import Ask, Failure, Message, Question, Reply, ToClien
 _RELEASE_DELAY_S = 0.01
 
 
-def plain_error(failure: Failure) -> Exception:
-    cls: type[Exception] = ValueError if failure.kind == "ValueError" else getattr(exceptions, failure.kind)
-    return cls(failure.text)
-
-
 class Link:
     def __init__(self, connection: socket.socket, ledger: Ledger) -> None:
         self._socket, self._ledger = connection, ledger
@@ -51,7 +46,7 @@ class Link:
     def send(self, message: Message | None) -> None:
         """The message has left the process by the time that this returns."""
         if self.end is not None:
-            raise plain_error(self.end)
+            raise self.end.as_error()
         ledger, unsent = self._ledger, self._unsent
         with self.lock:
             try:
@@ -87,7 +82,7 @@ class Link:
         finally:
             del self._replies[number]
         if reply.failure is not None:
-            raise plain_error(reply.failure)
+            raise reply.failure.as_error()
         return reply.value
 
     def on_reply(self, reply: Reply) -> None:

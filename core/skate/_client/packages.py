@@ -32,12 +32,13 @@ def locate(source: Any) -> Path:
 
 
 def stage(key: str, path: Path, excludes: Sequence[str], packages: str) -> str:
-    """Return the folder to put on `sys.path`."""
+    """Return the name of the copy, within the folder `packages`."""
     is_archive = path.suffix in (".zip", ".whl") and zipfile.is_zipfile(path)
     if not (path.is_dir() or is_archive or (key == "py_modules" and path.suffix == ".py" and path.is_file())):
         kinds = "a folder or a zip file" if key == "working_dir" else "a folder, a .py file, a zip file or a wheel"
         raise ValueError(f"{key} names {path}, which {'is not ' + kinds if path.exists() else 'does not exist'}.")
-    os.makedirs(packages, 0o700, exist_ok=True)
+    for folder in (os.path.dirname(packages), packages):
+        os.makedirs(folder, 0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=packages) as scratch:
         copy = Path(scratch, "content")
         copy.mkdir(0o700)
@@ -45,7 +46,7 @@ def stage(key: str, path: Path, excludes: Sequence[str], packages: str) -> str:
             if is_archive:
                 copy = _unzip(key, path, copy)
             else:
-                _copy(key, path, excludes, copy, skipped=Path(packages).parent.parent)
+                _copy(key, path, excludes, copy, skipped=Path(packages).parents[2])
         except (OSError, zipfile.BadZipFile) as error:
             raise RuntimeEnvSetupError(f"Cannot copy {key} from {path}: {error}") from None
         target = Path(packages, _digest(copy))
@@ -54,7 +55,7 @@ def stage(key: str, path: Path, excludes: Sequence[str], packages: str) -> str:
         except OSError:
             if not target.is_dir():  # otherwise the same content is there already
                 raise
-    return str(target)
+    return target.name
 
 
 def _copy(key: str, path: Path, excludes: Sequence[str], copy: Path, skipped: Path) -> None:

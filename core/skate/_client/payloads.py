@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from skate._client.ledger import Ledger
-from skate._client.link import plain_error
 from skate._client.store import Store
 from skate._definitions import Parameters
 from skate._engine import Args, Kwargs
@@ -92,7 +91,7 @@ class Payloads:
     def error(self, failure: Failure) -> Exception:
         if failure.kind == "RayTaskError":
             return self._task_error(failure)
-        error = plain_error(failure)
+        error = failure.as_error()
         if isinstance(error, RayActorError):
             error.may_have_started = failure.started
             if failure.cause is not None:

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from skate._client.ledger import Ledger
 from skate._client.link import Link
@@ -57,6 +58,7 @@ class Store:
         self._spill_dir, self._link, self._ledger = spill_dir, link, ledger
         self._window: memoryview | None = None
         """One shared mapping of the whole arena, for writing."""
+        self._mappings: WeakValueDictionary[int, _Mapping] = WeakValueDictionary()
 
     def write(self, ref: ObjectRef[Any], chunks: Sequence[Any], buffers: Sequence[memoryview]) -> Blob:
         """Make `ref` a blob of a pickle's chunks and its buffers."""
@@ -107,12 +109,18 @@ class Store:
             while rest and (count := os.preadv(descriptor, [rest], blob.offset + size - len(rest))):
                 rest = rest[count:]
         else:
-            mapping = _Mapping.from_address(address)
+            mapping = self._mappings[address] = _Mapping.from_address(address)
             mapping.address, mapping.size = address, size
             with self._link.lock:
                 _mapped[address] = self._ledger.adopt(blob.id)
             whole = mapping.view(size)
         return [whole[start : start + length] for start, length in zip(starts, blob.sizes, strict=False)]
+
+    def detach_arrays(self) -> None:
+        """Give this process its own copy of each mapped page, because a node that lives on will reuse the space."""
+        for mapping in list(self._mappings.values()):
+            firsts = mapping.view(mapping.size)[:: mmap.PAGESIZE]
+            firsts[:] = firsts.tobytes()
 
     def close(self) -> None:
         """Arrays that are still alive stay valid."""

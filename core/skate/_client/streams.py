@@ -24,7 +24,7 @@ class ClientStream:
         self._engine, self._has_backpressure = engine, has_backpressure
         self._lock = threading.RLock()
         self._items: deque[ObjectRef[Any]] = deque()
-        self._upcoming = engine.ledger.track(item_id(completed._id, 0))
+        self._upcoming = engine.ledger.track(item_id(completed._id, 0), watched=True)
         """The ref that the next item to arrive will have. The end of the stream makes it ready too."""
         self._taken = 0
         self._has_ended = False
@@ -38,8 +38,8 @@ class ClientStream:
             if item.payload is None:
                 self._has_ended = True
             else:
-                self._items.append(ref)
-                self._upcoming = self._engine.ledger.track(item_id(item.task, item.index + 1))
+                self._items.append(ref if item.payload else self._engine.ledger.track(ref._id, watched=False))
+                self._upcoming = self._engine.ledger.track(item_id(item.task, item.index + 1), watched=True)
             ref._state = item.payload or _END
             return ref
 

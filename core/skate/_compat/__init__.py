@@ -11,7 +11,7 @@ from skate._compat import finder
 __all__ = ["alias_ray"]
 
 _ENABLED = "SKATE_ALIAS_RAY"
-"""A worker that inherits this variable calls `alias_ray` as it starts."""
+"""The workers of a driver that has this variable call `alias_ray` as they start."""
 
 
 def alias_ray() -> None:

@@ -69,6 +69,7 @@ class LocalEngine:
             namespace=namespace,
             address=self._machine.address,
             session_dir=tempfile.mkdtemp(prefix="skate-local-", dir=options.get("_temp_dir")),
+            node_address=self._machine.address,
         )
         self._unfinished: dict[bytes, Call] = {}
         self._actors: dict[bytes, Actor] = {}
@@ -91,7 +92,7 @@ class LocalEngine:
             raise GetTimeoutError(f"get() timed out after {timeout} s, with {len(refs) - len(values):,} not ready.")
         return [values[position] for position in range(len(refs))]
 
-    def wait(self, refs: list[ObjectRef[Any]], count: int, timeout: float | None) -> list[int]:
+    def wait(self, refs: list[ObjectRef[Any]], count: int, timeout: float | None, fetch: bool = True) -> list[int]:
         return sorted(itertools.islice(self._arrivals(refs, timeout), count))
 
     def on_ready(self, ref: ObjectRef[Any], callback: Callable[[], object]) -> Callable[[], None]:

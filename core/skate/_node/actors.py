@@ -13,14 +13,26 @@ from skate._node.clients import Client, Launcher, Worker
 from skate._node.lanes import Definition
 from skate._node.routing import Router
 from skate._node.scheduler import Scheduler
-from skate._node.tasks import FALSE_STARTS, Task, Tasks
+from skate._node.tasks import FALSE_STARTS, Outcome, Task, Tasks
 from skate._wire.ids import constructor_id, death_id
-from skate._wire.messages import Become, Call, CreateActor, Done, Failure, Work, refs_in
+from skate._wire.messages import ActorSpec, Become, Call, CreateActor, Done, Failure, Interrupt, Work, refs_in
 
 _WINDOW = 128
 """How many calls a serial actor is sent ahead."""
 
+UNKNOWN_ACTOR = Failure("ActorDiedError", "The actor has ended, or belongs to an earlier cluster.", started=False)
+
 Line = OrderedDict[bytes, Task]
+
+
+def death_of(spec: ActorSpec, reason: str, on_purpose: bool = True) -> Failure:
+    return Failure("ActorDiedError", f"The actor {spec.class_name} died: {reason}", on_purpose=on_purpose)
+
+
+def restarting(failure: Failure) -> Failure:
+    kind = "ActorUnavailableError" if failure.kind == "ActorDiedError" else failure.kind
+    text = f"{failure.text}\nIt is restarting. To have such calls made again, set max_task_retries."
+    return Failure(kind, text, on_purpose=failure.on_purpose)
 
 
 class Actors:
@@ -54,8 +66,7 @@ class Actors:
             call.id, caller, actor or self.scheduler, call.work, call.args, call.inputs or (), call.actor, call.parent
         )
         if actor is None:
-            text = f"The actor that {call.work.name}() was called on has ended, or belongs to an earlier cluster."
-            self.tasks.add(task, Failure("ActorDiedError", text, started=False))
+            self.tasks.add(task, UNKNOWN_ACTOR)
         else:
             actor.was_called = True
             self.tasks.add(task, actor.death)
@@ -89,7 +100,7 @@ class Actor:
         self.was_called = False
         self._waiting: dict[bytes, Task] = {}
         """Calls that wait for inputs, or in a line."""
-        self._lines: dict[tuple[Client, str], Line] = {}
+        self._lines: dict[tuple[bytes, str], Line] = {}
         """A caller's calls, from the first that waits for an input. They go on only in order."""
         self._ready: dict[str, Line] = {group: Line() for group in self.spec.concurrency}
         self._running: Counter[str] = Counter()
@@ -100,20 +111,20 @@ class Actor:
         group = task.work.concurrency_group
         self._waiting[task.id] = task
         if self.spec.mode != "async" and self.spec.concurrency[group] == 1:
-            self._lines.setdefault((task.caller, group), Line())[task.id] = task
+            self._lines.setdefault((task.caller.id, group), Line())[task.id] = task
 
     def admit(self, task: Task) -> None:
         group = task.work.concurrency_group
-        if self._lines and (line := self._lines.get((task.caller, group))) is not None:
+        if self._lines and (line := self._lines.get((task.caller.id, group))) is not None:
             self._waiting[task.id] = line[task.id] = task
-            self._advance_line(task.caller, group)
+            self._advance_line(task.caller.id, group)
             return
         if self._waiting:
             self._waiting.pop(task.id, None)
         self._ready[group][task.id] = task
         self._feed(group)
 
-    def _advance_line(self, caller: Client, group: str) -> None:
+    def _advance_line(self, caller: bytes, group: str) -> None:
         line = self._lines[caller, group]
         while line and not next(iter(line.values())).missing:
             id = line.popitem(last=False)[0]
@@ -135,10 +146,14 @@ class Actor:
                 self.readmit(recalled)
         self._waiting.pop(task.id, None)
         self._ready[group].pop(task.id, None)
-        if self._lines.get((task.caller, group), {}).pop(task.id, None):  # type: ignore[call-overload]
-            self._advance_line(task.caller, group)
+        if self._lines.get((task.caller.id, group), {}).pop(task.id, None):  # type: ignore[call-overload]
+            self._advance_line(task.caller.id, group)
         self._feed(group)
         return task.worker is None
+
+    def interrupt(self, task: Task, force: bool, recursive: bool) -> None:
+        assert task.worker is not None
+        task.worker.link.put(Interrupt(task.id))
 
     def _feed(self, group: str) -> None:
         worker, ready = self.worker, self._ready[group]
@@ -179,7 +194,7 @@ class Actor:
             route,
         )
         task.on_finish = self._on_constructed
-        self._tasks.add(task, route.refusal)
+        self._tasks.enter(task, route.refusal)
 
     def _move_in(self, worker: Worker) -> None:
         assert self._constructor is not None
@@ -187,11 +202,11 @@ class Actor:
         worker.channel.put(Become(self.id, self.spec, self._tasks.objects.payload(self.spec.cls), self._restarts > 0))
         self._tasks.send(self._constructor, worker, self._constructor.work)
 
-    def _on_constructed(self, failure: Failure | None) -> None:
+    def _on_constructed(self, task: Task, failure: Outcome) -> None:
         if self._constructor is None:  # it was called off
             return
         self._constructor = None
-        if failure is None:
+        if not isinstance(failure, Failure):
             if not self.spec.max_restarts:
                 self._tasks.objects.unpin(self.kept_to_start)
                 self.kept_to_start = []
@@ -205,8 +220,7 @@ class Actor:
         self._lose(failure, may_restart=False, gently=True)
 
     def end(self, reason: str, may_restart: bool, gently: bool = False, on_purpose: bool = True) -> None:
-        text = f"The actor {self.spec.class_name} died: {reason}"
-        self._lose(Failure("ActorDiedError", text, on_purpose=on_purpose), may_restart, gently)
+        self._lose(death_of(self.spec, reason, on_purpose), may_restart, gently)
 
     def stop(self, worker: Worker, failure: Failure) -> None:
         if worker is self.worker:
@@ -241,10 +255,8 @@ class Actor:
         begun = self._move_out(gently)
         if may_restart and (self.spec.max_restarts < 0 or self._restarts < self.spec.max_restarts):
             self._restarts, self._false_starts = self._restarts + 1, 0
-            kind = "ActorUnavailableError" if failure.kind == "ActorDiedError" else failure.kind
-            text = f"{failure.text}\nIt is restarting. To have such calls made again, set max_task_retries."
             for task in reversed(begun):
-                self._tasks.on_lost(task, Failure(kind, text, on_purpose=failure.on_purpose))
+                self._tasks.on_lost(task, restarting(failure))
             self.start()
         else:
             self._bury(failure, begun)
@@ -269,7 +281,7 @@ class Actor:
         return begun
 
     def _bury(self, failure: Failure, begun: list[Task]) -> None:
-        actors, objects = self._actors, self._tasks.objects
+        objects = self._tasks.objects
         self.death = replace(failure, started=False)
         objects.pin(refs_in(failure))
         unbegun = [task for line in (*self._ready.values(), self._waiting) for task in line.values()]
@@ -280,8 +292,12 @@ class Actor:
             self._tasks.finish(task, failure)
         for task in unbegun:
             self._tasks.finish(task, self.death)
+        self._announce_death(failure)
+        objects.unpin([*self.kept_while_alive, *self.kept_to_start])
+
+    def _announce_death(self, failure: Failure) -> None:
+        actors = self._actors
         if self.spec.name is not None:
             actors.names.release(self.spec.namespace, self.spec.name)
         actors.created_by.get(self.creator, {}).pop(self.id, None)
-        objects.resolve(death_id(self.id), pickle.dumps(failure.text), self.creator.job)
-        objects.unpin([*self.kept_while_alive, *self.kept_to_start])
+        self._tasks.objects.resolve(death_id(self.id), pickle.dumps(failure.text), self.creator.job)

@@ -34,6 +34,7 @@ class Job:
         self.warn = warn
         self.held: set[bytes] = set()
         self.log_levels: dict[str, int] = {}
+        self.is_over = False
 
 
 class Client:

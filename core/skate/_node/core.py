@@ -15,22 +15,27 @@ from skate._node.resources import Pool
 from skate._node.routing import Router
 from skate._node.scheduler import Scheduler
 from skate._node.starvation import warn_of_starvation
-from skate._node.tasks import Task, Tasks
+from skate._node.tasks import Task, Tasks, Venue
 from skate._wire import messages as m
 from skate._wire.ids import result_ids
 
 
 class Core:
-    def __init__(
-        self, node_id: str, pool: Pool, launcher: Launcher, on_unread_error: Callable[[Job, m.Failure], None]
-    ) -> None:
-        self.pool = pool
-        self.objects = Objects(on_unread_error)
-        self.tasks = Tasks(self.objects)
-        self.groups = Groups(pool, self.objects)
-        self.router = Router(node_id, pool, self.groups)
+    @staticmethod
+    def private(
+        node_id: str, pool: Pool, launcher: Launcher, on_unread_error: Callable[[Job, m.Failure], None]
+    ) -> Core:
+        objects = Objects(on_unread_error)
+        groups = Groups(pool, objects)
+        return Core(pool, launcher, Tasks(objects), groups, Router(node_id, pool, groups))
+
+    def __init__(self, pool: Pool, launcher: Launcher, tasks: Tasks, groups: Groups, router: Router) -> None:
+        self.pool, self.objects, self.tasks, self.groups, self.router = pool, tasks.objects, tasks, groups, router
+        self.launcher = launcher
         self.scheduler = Scheduler(pool, self.groups, self.tasks, launcher)
         self.actors = Actors(self.tasks, self.router, self.scheduler, launcher)
+        self.venue: Venue = self.scheduler
+        """Where submitted tasks go."""
         self.definitions: dict[bytes, Definition] = {}
         self.now = 0.0
         self.handlers: dict[type, Callable[[Any, Any], object]] = {
@@ -73,14 +78,17 @@ class Core:
             return has_crashed or maker in interrupted
 
         worker.host.on_exit(worker, how)
-        self.actors.on_creator_gone(worker, goes_too)
-        for group in [group for group in self.groups.live.values() if group.creator is worker]:
-            group.creator = None
-            if goes_too(group.maker):
-                self.scheduler.remove_group(group)
+        self._end_creations(worker, goes_too)
         self.objects.release_all(worker)
         for task in interrupted.values():
             self._cancel_orphans(task)
+
+    def _end_creations(self, creator: Client, goes_too: Callable[[bytes | None], bool]) -> None:
+        self.actors.on_creator_gone(creator, goes_too)
+        for group in [group for group in self.groups.live.values() if group.creator is creator]:
+            group.creator = None
+            if goes_too(group.maker):
+                self.scheduler.remove_group(group)
 
     def _cancel_orphans(self, parent: Task) -> None:
         """Newest first, since a later one may be all that wants an earlier one's result."""
@@ -112,7 +120,7 @@ class Core:
         route = self.router.route(definition, client)
         inputs = submit.inputs or ()
         task = Task(
-            submit.id, client, self.scheduler, definition.work, submit.args, inputs, definition.id, submit.parent, route
+            submit.id, client, self.venue, definition.work, submit.args, inputs, definition.id, submit.parent, route
         )
         self.tasks.add(task, route.refusal)
 
@@ -126,11 +134,9 @@ class Core:
 
     def _cancel(self, client: Client, cancel: m.Cancel) -> m.Failure | None:
         task = self.tasks.unfinished.get(cancel.task)
-        if cancel.force and task is not None and task.venue is not self.scheduler:
+        if cancel.force and task is not None and task.work.method:
             return m.Failure("ValueError", "force=True is for tasks. To end an actor's process, use skate.kill().")
-        for task in self.tasks.cancel(cancel.task, cancel.recursive):
-            if cancel.force and task.worker is not None and task.venue is self.scheduler:
-                self.scheduler.stop(task.worker, m.Failure("TaskCancelledError", ""), task)
+        self.tasks.cancel(cancel.task, cancel.recursive, cancel.force)
         return None
 
     def _kill(self, client: Client, kill: m.Kill) -> None:

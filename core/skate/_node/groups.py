@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from skate._head.tables import Names
 from skate._node.clients import Client
@@ -40,7 +41,7 @@ class Groups:
 
     def create(self, request: CreateGroup, creator: Client, now: float) -> Failure | None:
         is_too_wide = request.strategy == "STRICT_SPREAD" and len(request.bundles) > 1
-        if is_too_wide or self._pool.emptied().acquire_all(_largest_first(request.bundles)) is None:
+        if is_too_wide or self._pool.emptied().acquire_all(largest_first(request.bundles)) is None:
             asked = ", ".join(map(describe, request.bundles[:20]))
             return Failure(
                 "TaskUnschedulableError",
@@ -57,14 +58,11 @@ class Groups:
 
     def place(self) -> None:
         for bundles, line in list(self.pending.items()):
-            ordered = _largest_first(bundles)
+            ordered = largest_first(bundles)
             while line and (grants := self._pool.acquire_all(ordered)) is not None:
                 group = line.popitem(last=False)[1]
-                group.state, group.grants = "CREATED", grants
-                by_shape: dict[Amounts, list[Grant]] = {}
-                for grant in reversed(grants):
-                    by_shape.setdefault(grant.amounts, []).append(grant)
-                group.pools = [Pool(dict(bundle), dict(by_shape[bundle].pop().gpus)) for bundle in bundles]
+                group.state, group.grants = "CREATED", in_order_of(bundles, grants)
+                group.pools = [grant.as_pool() for grant in group.grants]
                 self._objects.resolve(group.id, group.request.ready, group.job)
             if not line:
                 del self.pending[bundles]
@@ -96,6 +94,13 @@ def removal(id: bytes, for_actor: bool = False) -> Failure:
     return Failure(kind, f"The placement group {id.hex()} was removed, along with the work in it.", on_purpose=True)
 
 
-def _largest_first(bundles: list[Amounts] | tuple[Amounts, ...]) -> list[Amounts]:
+def in_order_of(bundles: Iterable[Amounts], grants: list[Grant]) -> list[Grant]:
+    by_shape: dict[Amounts, list[Grant]] = {}
+    for grant in reversed(grants):
+        by_shape.setdefault(grant.amounts, []).append(grant)
+    return [by_shape[bundle].pop() for bundle in bundles]
+
+
+def largest_first(bundles: list[Amounts] | tuple[Amounts, ...]) -> list[Amounts]:
     """Shares of GPUs pack better in this order."""
     return sorted(bundles, key=lambda bundle: -dict(bundle).get("GPU", 0))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from skate._node.clients import Flavor, Job, Worker
+from skate._node.clients import Client, Flavor, Job, Worker
 from skate._node.groups import Group
 from skate._node.resources import Grant, Pool
 from skate._node.tasks import Task
@@ -32,14 +32,14 @@ class Definition:
         self.routes: dict[tuple[int, Placement | None], Route] = {}
         self.calls: dict[Worker, int] = {}
         """The workers that have loaded it, and how often each has run it."""
-        self._seconds = 0.0
+        self.seconds = 0.0
         self._may_queue = not work.max_calls and work.timeout_s is None
 
     def note_duration(self, seconds: float) -> None:
         if self._may_queue:
             # One slow run shrinks the window at once. It takes several fast ones to widen it again.
-            self._seconds = max(seconds, self._seconds / 2, _QUEUED_SECONDS / _LARGEST_WINDOW)
-            self.window = int(_QUEUED_SECONDS / self._seconds) or 1
+            self.seconds = max(seconds, self.seconds / 2, _QUEUED_SECONDS / _LARGEST_WINDOW)
+            self.window = int(_QUEUED_SECONDS / self.seconds) or 1
 
 
 class Shape(NamedTuple):
@@ -49,6 +49,20 @@ class Shape(NamedTuple):
     placement: Placement | None
     depth: int
     for_actors: bool
+    node: str | None = None
+    soft: bool = False
+    spread: bool = False
+    wants_cpus_present: bool = False
+    is_guest: bool = False
+    """Its tasks were sent here by their owners."""
+
+    @classmethod
+    def of(cls, needs: Needs, caller: Client, for_actors: bool) -> Shape:
+        placement, inherited = needs.placement, caller.placement
+        if placement is None and needs.follows_parent and inherited is not None and inherited.capture_children:
+            placement = Placement(inherited.group, capture_children=True)
+        steering = needs.node, needs.soft, needs.spread, needs.wants_cpus_present
+        return cls(caller.job, needs.resources, needs.env, placement, caller.depth + 1, for_actors, *steering)
 
 
 class Lane:
@@ -56,9 +70,11 @@ class Lane:
         self.shape, self.group = shape, group
         self.depth = shape.depth
         self.flavor = Flavor(shape.job, shape.env, (), max(1, dict(shape.resources).get("CPU", 0) // UNITS))
-        self.kind = shape.job, tuple(dict(shape.resources)), shape.placement, shape.depth, shape.for_actors
+        self.kind = shape._replace(resources=tuple((name, 0) for name, _ in shape.resources), env=Env())
         self.queue: OrderedDict[bytes, Task] = OrderedDict()
         self.is_waiting = False
+        self.is_home = True
+        """Whether its tasks try this node first."""
         self.leases = 0
         self.hungry: dict[Lease, None] = {}
         """Leases that may take more tasks behind those that they have."""

@@ -12,6 +12,7 @@ import socket
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Protocol
 
 from skate._wire.framing import READ_BYTES, frames
 from skate._wire.output import LABEL, MARK, RECORD, Logged, Notice, Output, ToPrinter
@@ -54,9 +55,33 @@ class Lines:
         return messages
 
 
+class Sink(Protocol):
+    """Where a relay's thread sends the output. It may block, which in the end slows the workers that write."""
+
+    def send(self, messages: list[ToPrinter]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class DriverSink:
+    def __init__(self, driver: socket.socket, log_to_driver: bool) -> None:
+        self._driver, self._log_to_driver = driver, log_to_driver
+
+    def send(self, messages: list[ToPrinter]) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._driver.sendall(frames(messages if self._log_to_driver else notices(messages)))
+
+    def close(self) -> None:
+        self._driver.close()
+
+
+def notices(messages: list[ToPrinter]) -> list[ToPrinter]:
+    return [message for message in messages if isinstance(message, Notice)]
+
+
 class Relay:
-    def __init__(self, path: str, driver: socket.socket, log_to_driver: bool) -> None:
-        self._path, self._driver, self._log_to_driver = path, driver, log_to_driver
+    def __init__(self, path: str, sink: Sink) -> None:
+        self._path, self._sink = path, sink
         self._file: logging.Handler | None = None
         self._selector = selectors.DefaultSelector()
         self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -64,6 +89,7 @@ class Relay:
         self._waker.setblocking(False)
         self._selector.register(woken, selectors.EVENT_READ)
         self._woken = woken
+        self._lock = threading.Lock()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="skate-logs", daemon=True)
         self._thread.start()
@@ -75,14 +101,21 @@ class Relay:
     def warn(self, text: str) -> None:
         self._call(lambda: self._deliver([Notice(text)]))
 
-    def close(self, timeout: float) -> None:
+    def pass_on(self, messages: list[ToPrinter], then: Callable[[], object]) -> None:
+        """Deliver what another node has relayed."""
+        self._call(lambda: self._deliver(messages))
+        self._call(then)
+
+    def close(self) -> None:
         """Pass on what is left. The workers have gone."""
         self._call(self._finish)
+
+    def wait(self, timeout: float) -> None:
         self._thread.join(timeout)
 
     def _call(self, callback: Callable[[], object]) -> None:
         self._calls.put(callback)
-        with contextlib.suppress(BlockingIOError):
+        with self._lock, contextlib.suppress(OSError):  # it has been woken already, or has finished
             self._waker.send(b"\0")
 
     def _run(self) -> None:
@@ -94,6 +127,14 @@ class Relay:
                     self._woken.recv(READ_BYTES)
             while not self._calls.empty():
                 self._calls.get()()
+        with self._lock:
+            self._waker.close()
+        for key in self._selector.get_map().values():
+            if key.data is not None:
+                os.close(key.fd)
+        for opened in (self._woken, self._selector, self._file, self._sink):
+            if opened is not None:
+                opened.close()
 
     def _read(self, key: selectors.SelectorKey) -> bool:
         try:
@@ -110,17 +151,13 @@ class Relay:
         for key in list(self._selector.get_map().values()):
             while key.data is not None and self._read(key):
                 pass
-        self._driver.close()
         self._is_closed = True
 
     def _deliver(self, messages: list[ToPrinter]) -> None:
         if not messages:
             return
         self._write("".join(map(_as_text, messages)))
-        if not self._log_to_driver:
-            messages = [message for message in messages if isinstance(message, Notice)]
-        with contextlib.suppress(ConnectionError):
-            self._driver.sendall(frames(messages))
+        self._sink.send(messages)
 
     def _write(self, text: str) -> None:
         if self._file is None:

@@ -1,4 +1,4 @@
-"""The process of a private cluster's node. Its arguments are its driver's socket and process id."""
+"""The process of a private cluster's node. `_cluster.launch` gives it its arguments."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import signal
 import socket
 import sys
 import traceback
+from typing import Any, NoReturn
 
+from skate._node.loop import Link
 from skate._node.node import Node
 from skate._processes import adopt_orphans
 from skate._wire.framing import Decoder, frame
@@ -15,22 +17,33 @@ from skate._wire.launch import JobConfig, NodeConfig, Refusal
 
 
 def main() -> None:
-    connection, driver = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
-    connection.set_inheritable(False)
-    adopt_orphans()
-    batches = Decoder[NodeConfig | JobConfig](NodeConfig | JobConfig).batches(connection.fileno())
-    config, job = next(filter(None, batches))
-    assert isinstance(config, NodeConfig) and isinstance(job, JobConfig)
+    connection, driver, (config, job) = greeting(NodeConfig | JobConfig)
     try:
         node = Node(config)
     except (ValueError, OSError) as error:
         connection.sendall(frame([Refusal(str(error))]))
         return
-    node.add_driver(connection, job)
-    signal.signal(signal.SIGTERM, lambda *_: node.stop())
+    link = Link(node.loop)
+    link.attach(connection)
+    node.add_driver(link, job)
+    run(node, driver)
+
+
+def greeting(kinds: Any) -> tuple[socket.socket, int, list[Any]]:
+    """The socket to whoever started this process, its process id, and the first thing that it says."""
+    descriptor, parent, folder_lock = map(int, sys.argv[1:])
+    for inherited in (descriptor, folder_lock):
+        os.set_inheritable(inherited, False)
+    adopt_orphans()
+    return socket.socket(fileno=descriptor), parent, next(filter(None, Decoder[Any](kinds).batches(descriptor)))
+
+
+def run(node: Node, parent: int | None) -> NoReturn:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: node.stop())
     try:
-        node.run(driver)
+        node.run(parent)
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # the fork servers see it go, and end their workers
-    os._exit(0)  # freeing a million tasks one by one would only keep the driver waiting
+    os._exit(node.exit_code)  # freeing a million tasks one by one would only keep the driver waiting

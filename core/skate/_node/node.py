@@ -14,7 +14,7 @@ from skate._node import machine, pressure
 from skate._node.clients import Client, Flavor, Job, Worker
 from skate._node.core import Core
 from skate._node.launcher import ProcessLauncher
-from skate._node.logs import Relay
+from skate._node.logs import DriverSink, Relay
 from skate._node.loop import Link, Loop
 from skate._node.memory import MemoryWatch
 from skate._node.questions import Questions
@@ -27,68 +27,84 @@ from skate._wire.launch import JobConfig, NodeConfig, Setup, Welcome
 _TICK_S = 0.1
 _STORE_SHARE = 0.3
 _SHUTDOWN_GRACE_S = 2.0
+_LAST_OUTPUT_S = 60.0
 _UNREAD_ERRORS_QUIET_S = 5.0
 
 
 class Node:
+    """The whole of a private cluster. One of several extends it."""
+
     def __init__(self, config: NodeConfig) -> None:
         self.config = config
         self.relays: dict[Job, Relay] = {}
         self._id = os.urandom(ids.NODE_BYTES)
+        self._cluster_address, self._head = config.address, b""
         self._client_numbers = count(1)
         self._descriptor_limit = _raise_descriptor_limit()
         self._umask = os.umask(0o077)
-        self._loop = Loop()
+        self.loop = Loop()
         self._memory = MemoryWatch(config.memory_limit, self._worker_pids, self._report_shortage)
         self._victim: Worker | None = None
         self._relieved_at = 0.0
         self._unread_error_at: dict[tuple[Job, str], float] = {}
         self._is_stopping = False
+        self.exit_code = 0
 
         capacity = config.store_bytes or int(self._memory.total * _STORE_SHARE)
         self._pool = _measure(config, max(0, self._memory.total - capacity))
-        self.core = Core(self._id.hex(), self._pool, self, self._on_unread_error)
-        self._store = Store(self.core.objects, self._loop.call_soon, capacity, config.spill_dir, config.spill_quota)
-        self._launcher = ProcessLauncher(self, self._loop, self._store.descriptors)
+        self.core = self._make_core()
+        self._store = Store(self.core.objects, self.loop.call_soon, capacity, config.spill_dir, config.spill_quota)
+        self._launcher = ProcessLauncher(self, self.loop, self._store.descriptors)
         self._handlers = self.core.handlers | {
             m.Ask: Questions(self.core, self._store, self._id.hex(), config.address).on_ask,
             m.Imported: lambda client, imported: self._launcher.servers.want(imported.modules),
             m.LogLevels: self._on_log_levels,
         }
 
-    def add_driver(self, connection: socket.socket, config: JobConfig) -> None:
-        """The node ends with this driver."""
+    def _make_core(self) -> Core:
+        return Core.private(self._id.hex(), self._pool, self, self._on_unread_error)
+
+    def add_driver(self, link: Link, config: JobConfig) -> Client:
         id = self.next_client_id()
         ours, theirs = socket.socketpair()
-        relay = Relay(f"{self.config.session_dir}/logs/job-{id.hex()}.log", ours, config.log_to_driver)
+        relay = Relay(self._log_file(id.hex()), DriverSink(ours, config.log_to_driver))
         job = Job(id.hex(), config, relay.warn)
         self.relays[job] = relay
-        link = Link(self._loop)
         driver = Client(id, job, link)
-        link.attach(connection)
-        link.listen(m.ToNode, partial(self.on_messages, driver), self.stop)
+        link.listen(m.ToNode, partial(self.on_messages, driver), partial(self._on_driver_gone, driver))
         link.give([*map(os.dup, self._store.descriptors), theirs.detach()])
         link.put(self._welcome(driver))
+        return driver
 
-    def run(self, parent: int) -> None:
+    def _log_file(self, job: str) -> str:
+        return f"{self.config.session_dir}/logs/job-{job}.log"
+
+    def _on_driver_gone(self, driver: Client) -> None:
+        self.stop()
+
+    def run(self, parent: int | None) -> None:
         self._memory.start()
-        loop, core = self._loop, self.core
+        loop, core = self.loop, self.core
         throttle = core.scheduler.throttle
         core.now = next_tick = time.monotonic()
         while not self._is_stopping:
-            loop.flush()
-            loop.poll(min(next_tick, throttle.wake_at) - core.now)
+            loop.poll(min(next_tick, throttle.wake_at) - core.now if self._flush() else 0)
             now = core.now = time.monotonic()
             if now >= next_tick:
                 next_tick = now + _TICK_S
                 self._tick(now)
-                if os.getppid() != parent:  # a child that the driver forked can keep its socket open
+                if parent not in (None, os.getppid()):  # a child that it forked can keep its socket open
                     self.stop()
             if now >= throttle.wake_at:
                 core.scheduler.is_dirty = True
             if not self._is_stopping:
                 core.settle()
         self._shut_down()
+
+    def _flush(self) -> bool:
+        """Send what has been decided, and return whether there is nothing more to do for now."""
+        self.loop.flush()
+        return True
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -106,12 +122,15 @@ class Node:
             (launcher.kill if process.worker.queue else launcher.retire)(process.worker)
         deadline = time.monotonic() + _SHUTDOWN_GRACE_S
         while launcher.processes and (remaining := deadline - time.monotonic()) > 0:
-            self._loop.flush()
-            self._loop.poll(remaining)
+            self.loop.flush()
+            self.loop.poll(remaining)
         launcher.servers.shutdown()
         shutil.rmtree(f"{self.config.session_dir}/packages", ignore_errors=True)
         for relay in self.relays.values():
-            relay.close(timeout=60)
+            relay.close()
+        deadline = time.monotonic() + _LAST_OUTPUT_S
+        for relay in self.relays.values():
+            relay.wait(deadline - time.monotonic())
 
     # For the core, which is made before the launcher
 
@@ -135,6 +154,7 @@ class Node:
             self._welcome(worker),
             job.config.sys_path,
             job.config.cwd,
+            job.config.aliases_ray,
             env,
             gpus if self._pool.total_gpus else None,
             threads,
@@ -164,7 +184,9 @@ class Node:
             job.config.namespace,
             config.session_dir,
             config.spill_dir,
+            self._cluster_address,
             config.address,
+            self._head,
         )
 
     def _on_log_levels(self, client: Client, levels: m.LogLevels) -> None:
@@ -190,7 +212,7 @@ class Node:
         return [pid for process in list(self._launcher.processes.values()) if (pid := process.worker.pid)]
 
     def _report_shortage(self, usage: dict[int, int], shortage: str) -> None:
-        self._loop.call_soon(partial(self._relieve, usage, shortage, time.monotonic()))
+        self.loop.call_soon(partial(self._relieve, usage, shortage, time.monotonic()))
 
     def _relieve(self, usage: dict[int, int], shortage: str, measured_at: float) -> None:
         """One at a time, and only on figures from after the last one has gone."""

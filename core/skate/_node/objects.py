@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -16,6 +16,8 @@ from skate._wire.messages import Failure, Payload, Ready, refs_in
 
 if TYPE_CHECKING:
     from skate._node.tasks import Task
+
+P = TypeVar("P", bound=Payload)
 
 
 class Holder(Protocol):
@@ -113,6 +115,14 @@ class Objects:
         """The value of an object that has resolved."""
         entry = self.entries.get(id)
         return lost(id) if entry is None or entry.payload is None else entry.payload
+
+    def is_here(self, payload: Payload) -> bool:
+        """Whether this node's clients can read it."""
+        return True
+
+    def readable(self, payload: P) -> P:
+        """The payload as this node's clients need it."""
+        return payload
 
     def mark_seen(self, ids: Iterable[bytes]) -> None:
         for id in ids:

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from skate._wire.messages import UNITS, Amounts
 
+UNLIMITED = 2**30
+
 
 class Grant(Struct, gc=False, eq=False):
     pool: Pool
@@ -26,6 +28,9 @@ class Grant(Struct, gc=False, eq=False):
             self.pool.free["CPU"] -= self.lent_cpu
             self.lent_cpu = 0
 
+    def as_pool(self) -> Pool:
+        return Pool(dict(self.amounts), dict(self.gpus))
+
     def release(self) -> None:
         self.reclaim_cpus()
         pool = self.pool
@@ -39,6 +44,21 @@ class Pool:
     def __init__(self, total: Mapping[str, int], gpus: Mapping[str, int]) -> None:
         self.total, self.total_gpus = dict(total), dict(gpus)
         self.free, self.free_gpus = dict(total), dict(gpus)
+
+    @classmethod
+    def like(cls, amounts: Amounts) -> Pool:
+        """An empty pool of these amounts, with stand-ins for its GPUs."""
+        gpu = dict(amounts).get("GPU", 0)
+        return cls(dict(amounts), {str(start): min(UNITS, gpu - start) for start in range(0, gpu, UNITS)})
+
+    def room_for(self, amounts: Amounts) -> int:
+        """How many times `amounts` could be acquired now."""
+        room = min((self.free.get(name, 0) // amount for name, amount in amounts), default=UNLIMITED)
+        if room > 0 and (gpu := dict(amounts).get("GPU")):
+            shares = self.free_gpus.values()
+            on_devices = sum(share // min(gpu, UNITS) for share in shares) // max(1, gpu // UNITS)
+            room = min(room, on_devices)
+        return max(0, room)
 
     def emptied(self) -> Pool:
         """A copy in which nothing is held."""

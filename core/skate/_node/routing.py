@@ -9,7 +9,7 @@ from skate._node.groups import Groups, removal
 from skate._node.lanes import Definition, Lane, Route, Shape
 from skate._node.resources import Pool, describe
 from skate._wire import limits
-from skate._wire.messages import UNITS, Failure, Placement
+from skate._wire.messages import Failure
 
 _ROUTES_KEPT = 256
 
@@ -28,21 +28,21 @@ class Router:
         return route
 
     def _plan(self, definition: Definition, caller: Client) -> Route:
-        needs, inherited = definition.needs, caller.placement
-        placement = needs.placement
-        if placement is None and needs.follows_parent and inherited is not None and inherited.capture_children:
-            placement = Placement(inherited.group, capture_children=True)
-        shape = Shape(caller.job, needs.resources, needs.env, placement, caller.depth + 1, definition.house is not None)
+        shape = Shape.of(definition.needs, caller, for_actors=definition.house is not None)
         if (lane := self._lanes.get(shape)) is None:
-            lane = self._lanes[shape] = Lane(shape, self._groups.live.get(placement.group) if placement else None)
+            lane = self._lanes[shape] = self._new_lane(shape)
+        if shape.depth > limits.NESTING_DEPTH:
+            name = definition.work.name
+            text = f"{name}() is nested over {limits.NESTING_DEPTH:,} calls deep. Look for endless recursion."
+            return Route(definition, lane, Failure("RaySystemError", text))
         return Route(definition, lane, self._refusal(definition, lane))
+
+    def _new_lane(self, shape: Shape) -> Lane:
+        return Lane(shape, self._groups.live.get(shape.placement.group) if shape.placement else None)
 
     def _refusal(self, definition: Definition, lane: Lane) -> Failure | None:
         needs, shape, name = definition.needs, lane.shape, definition.work.name
         kind = "ActorUnschedulableError" if shape.for_actors else "TaskUnschedulableError"
-        if shape.depth > limits.NESTING_DEPTH:
-            text = f"{name}() is nested over {limits.NESTING_DEPTH:,} calls deep. Look for endless recursion."
-            return Failure("RaySystemError", text)
         if needs.node not in (None, self._node_id) and not needs.soft:
             return Failure(kind, f"{name}() must run on the node {needs.node}, which is not in skate.nodes().")
         if shape.placement is None and needs.wants_cpus_present and "CPU" not in self._pool.total:
@@ -52,7 +52,7 @@ class Router:
         elif lane.group is None:
             return removal(shape.placement.group, shape.for_actors)
         else:
-            bundles = [Pool(dict(bundle), _devices(dict(bundle))) for bundle in lane.group.request.bundles]
+            bundles = [Pool.like(bundle) for bundle in lane.group.request.bundles]
             pools, where, remedy = lane.bundles(bundles), "its placement group offers", "make the bundles larger"
         if any(pool.emptied().acquire(shape.resources) for pool in pools):
             return None
@@ -62,9 +62,3 @@ class Router:
             f"{name}() can never be scheduled: it asks for {describe(shape.resources)}, and {where} {offered}. "
             f"Ask for less, or {remedy}.",
         )
-
-
-def _devices(bundle: dict[str, int]) -> dict[str, int]:
-    """Stand-ins for the GPUs that a bundle will have."""
-    amount = bundle.get("GPU", 0)
-    return {str(start): min(UNITS, amount - start) for start in range(0, amount, UNITS)}

@@ -17,7 +17,7 @@ from skate._node.resources import Grant, Pool
 from skate._node.tasks import FALSE_STARTS, Task, Tasks
 from skate._node.throttle import Throttle
 from skate._node.waiting import WaitingLanes
-from skate._wire.messages import UNITS, Done, Failure, Forget, Load
+from skate._wire.messages import UNITS, Done, Failure, Forget, Interrupt, Load
 
 
 class Scheduler:
@@ -67,6 +67,12 @@ class Scheduler:
             self.waiting.discard(lane)
         self.is_dirty = True
         return task.worker is None
+
+    def interrupt(self, task: Task, force: bool, recursive: bool) -> None:
+        assert task.worker is not None
+        task.worker.link.put(Interrupt(task.id))
+        if force:
+            self.stop(task.worker, Failure("TaskCancelledError", ""), task)
 
     # Handing out work
 

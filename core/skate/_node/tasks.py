@@ -13,7 +13,7 @@ from skate._node.clients import Client, Worker
 from skate._node.objects import Objects
 from skate._wire import limits
 from skate._wire.ids import item_id, result_ids
-from skate._wire.messages import STREAMING, Consumed, Done, Failure, Interrupt, Item, Run, Value, Work, Yield, refs_in
+from skate._wire.messages import STREAMING, Consumed, Done, Failure, Item, Run, Value, Work, Yield, refs_in
 
 FALSE_STARTS = 5
 """How often a task or actor is given a worker that dies before it is up."""
@@ -21,6 +21,8 @@ FALSE_STARTS = 5
 _NONE = pickle.dumps(None)
 _ORDERLY_ENDS = ("RayTaskError", "TaskCancelledError")
 _INPUTS_PER_FRAME = limits.FRAME_BYTES // limits.INLINE_BYTES // 2
+
+Outcome = list[Value] | Failure
 
 
 class Venue(Protocol):
@@ -35,6 +37,9 @@ class Venue(Protocol):
 
     def withdraw(self, task: Task) -> bool:
         """Take it out of wherever it waits. False means that a worker has begun it."""
+
+    def interrupt(self, task: Task, force: bool, recursive: bool) -> None:
+        """Ask one that has begun to stop."""
 
 
 class Stream(Struct, gc=False):
@@ -61,7 +66,10 @@ class Task(Struct, gc=False, eq=False):
     is_cancelled: bool = False
     stream: Stream | None = None
     children: set[bytes] | None = None
-    on_finish: Callable[[Failure | None], None] | None = None
+    on_finish: Callable[[Task, Outcome], None] | None = None
+    """Takes its outcome, in place of any objects."""
+    away: Any = None
+    """Where it is, if it is bound for another node."""
 
     def may_retry(self) -> bool:
         return not self.is_cancelled and (self.work.max_retries < 0 or self.retries_used < self.work.max_retries)
@@ -84,7 +92,12 @@ class Tasks:
         elif returns:
             for result in result_ids(id, returns):
                 objects.create(result, task.caller, watch=True)
-        objects.pin(self._kept_by(task))
+        self.enter(task, refusal)
+
+    def enter(self, task: Task, refusal: Failure | None = None) -> None:
+        """Take on a task whose results need no new objects."""
+        id = task.id
+        self.objects.pin(self._kept_by(task))
         self.unfinished[id] = task
         if task.parent is not None and (parent := self.unfinished.get(task.parent)) is not None:
             if parent.children is None:
@@ -98,13 +111,10 @@ class Tasks:
             )
         if refusal is not None:
             self.finish(task, refusal)
-        elif not task.inputs:
-            task.venue.admit(task)
-        elif missing := objects.depend(task):
-            task.missing = missing
-            task.venue.expect(task)
+        elif task.inputs or task.on_finish is not None:
+            self._review(task)
         else:
-            self._check_inputs(task)
+            task.venue.admit(task)
 
     @staticmethod
     def _kept_by(task: Task) -> Sequence[bytes]:
@@ -126,21 +136,35 @@ class Tasks:
             task = satisfied.popleft()
             task.missing -= 1
             if task.missing == 0 and self.unfinished.get(task.id) is task:
-                self._check_inputs(task)
+                self._review(task)
 
-    def _check_inputs(self, task: Task) -> None:
+    def _review(self, task: Task) -> None:
+        """Have it wait for its inputs, fail with one of them, or go on."""
+        if missing := self.objects.depend(task):
+            task.missing = missing
+            task.venue.expect(task)
+            return
         for id in task.inputs:
             if type(payload := self.objects.payload(id)) is Failure:
                 self.objects.mark_seen(task.inputs)
-                task.venue.withdraw(task)
-                self.finish(task, payload)
+                self.abort(task, payload)
                 return
+        self._admit(task)
+
+    def _admit(self, task: Task) -> None:
         task.venue.admit(task)
+
+    def abort(self, task: Task, failure: Failure) -> None:
+        """Fail a task that has not begun."""
+        task.venue.withdraw(task)
+        self.finish(task, failure)
 
     def send(self, task: Task, worker: Worker, work: bytes | Work, ticketed: bool = True) -> None:
         task.worker = worker
         worker.queue[task.id] = task
         run = Run(task.id, worker.channel.issue_ticket() if ticketed else 0, work, task.args, [], worker.placement)
+        if type(run.args) is not bytes:
+            run.args = self.objects.readable(run.args)
         if len(task.inputs) > _INPUTS_PER_FRAME:
             run.to_fetch = list(task.inputs)
         elif task.inputs:
@@ -159,7 +183,7 @@ class Tasks:
         """Its worker died while it may have been running."""
         self.on_done(task, Done(task.id, [], 0, failure, retry=True))
 
-    def finish(self, task: Task, outcome: list[Value] | Failure) -> None:
+    def finish(self, task: Task, outcome: Outcome) -> None:
         """Publish the outcome of a task that its venue no longer has."""
         objects, id, returns, job = self.objects, task.id, task.work.returns, task.caller.job
         del self.unfinished[id]
@@ -168,7 +192,9 @@ class Tasks:
             outcome = Failure("TaskCancelledError", f"{task.work.name}() was cancelled.", on_purpose=True)
         if task.missing:
             objects.undepend(task)
-        if task.stream is not None:
+        if task.on_finish is not None:
+            task.on_finish(task, outcome)
+        elif task.stream is not None:
             if isinstance(outcome, Failure):
                 self._publish(task, task.stream, outcome)
             task.caller.link.put(Item(id, task.stream.yielded, None))
@@ -177,15 +203,13 @@ class Tasks:
             else:
                 objects.resolve(id, _NONE, job)
         elif isinstance(outcome, Failure):
-            for result in result_ids(id, returns) if task.on_finish is None else ():
+            for result in result_ids(id, returns):
                 objects.resolve(result, outcome, job)
         elif returns == 1:
             objects.resolve(id, outcome[0], job)
         else:
             for result, value in zip(result_ids(id, returns), outcome, strict=False):
                 objects.resolve(result, value, job)
-        if task.on_finish is not None:
-            task.on_finish(outcome if isinstance(outcome, Failure) else None)
         objects.unpin(self._kept_by(task))
         if task.parent is not None and (parent := self.unfinished.get(task.parent)) is not None and parent.children:
             parent.children.discard(id)
@@ -203,7 +227,8 @@ class Tasks:
         id = item_id(task.id, stream.yielded)
         if task.id in task.caller.held:
             self.objects.create(id, task.caller)
-            task.caller.link.put(Item(task.id, stream.yielded, payload))
+            is_here = self.objects.is_here(payload)
+            task.caller.link.put(Item(task.id, stream.yielded, self.objects.readable(payload) if is_here else b""))
         self.objects.resolve(id, payload, task.caller.job)
         stream.yielded += 1
 
@@ -214,9 +239,7 @@ class Tasks:
             if task.worker is not None:
                 task.worker.link.put(consumed)
 
-    def cancel(self, id: bytes, recursive: bool = True) -> list[Task]:
-        """Return those of the cancelled tasks that were running, and have been asked to stop."""
-        running = []
+    def cancel(self, id: bytes, recursive: bool = True, force: bool = False) -> None:
         work = [id]
         for id in work:
             if (task := self.unfinished.get(id)) is None:
@@ -226,8 +249,5 @@ class Tasks:
             was_cancelled, task.is_cancelled = task.is_cancelled, True
             if task.venue.withdraw(task):
                 self.finish(task, [])
-            elif task.worker is not None:
-                running.append(task)
-                if not was_cancelled:
-                    task.worker.link.put(Interrupt(id))
-        return running
+            elif force or not was_cancelled:
+                task.venue.interrupt(task, force, recursive)

@@ -33,6 +33,16 @@ def task_of(ref: bytes) -> bytes:
     return ref[:ID_BYTES]
 
 
+def node_of(id: bytes) -> bytes:
+    """The node that keeps track of it. What outlives its job has the head's id in front of its own."""
+    return id[:NODE_BYTES]
+
+
+def shadow_id(ref: bytes) -> bytes:
+    """Resolves in one client when the object does, wherever its value is."""
+    return ref + b"?"
+
+
 def constructor_id(actor: bytes) -> bytes:
     return actor + b"+"
 

@@ -25,6 +25,20 @@ class JobConfig(Message):
     sys_path: list[str]
     cwd: str
     log_to_driver: bool
+    aliases_ray: bool = False
+
+
+class Membership(Message):
+    """How a node takes part in a cluster of several."""
+
+    token: str
+    head: tuple[str, int] | None
+    """Where to join. None makes it the head."""
+    listen: tuple[str, int] | None
+    """None makes it a driver's own node, which only dials out and runs nothing."""
+    patience_s: float
+    parent: int | None
+    """A process that it must not outlive."""
 
 
 class Welcome(Message):
@@ -37,12 +51,17 @@ class Welcome(Message):
     session_dir: str
     spill_dir: str
     address: str
+    """The head's, with its port if it has one."""
+    node_address: str
+    head: bytes
+    """Empty in a private cluster."""
 
 
 class Refusal(Message):
     """Why the node could not start."""
 
     text: str
+    kind: str = "ValueError"
 
 
 class Setup(Message):
@@ -51,6 +70,7 @@ class Setup(Message):
     welcome: Welcome
     sys_path: list[str]
     cwd: str
+    aliases_ray: bool
     env: Env
     gpus: tuple[str, ...] | None
     """None when the node manages no GPUs."""
@@ -59,6 +79,11 @@ class Setup(Message):
     umask: int
     store: tuple[int, int]
     """The descriptors of the arena and the spill file, which every worker inherits."""
+
+
+def package_folder(session_dir: str, job: str, package: str = "") -> str:
+    """Each job has its own copy, since tasks may write to their working directory."""
+    return f"{session_dir}/packages/{job}/{package}".rstrip("/")
 
 
 class WorkerDescriptors(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from skate import exceptions
 from skate._wire import limits
 
 STREAMING = -1
@@ -13,6 +14,8 @@ STREAMING = -1
 
 UNITS = 10_000
 """Resources are counted in whole ten-thousandths, so that fractions add up exactly."""
+
+_BUILT_IN_ERRORS = {"ValueError": ValueError, "ConnectionError": ConnectionError}
 
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Amounts: TypeAlias = tuple[tuple[str, Count], ...]
@@ -36,6 +39,8 @@ class Blob(Key, frozen=True):
     on_disk: bool
     offset: Count
     sizes: tuple[Count, ...]
+    home: bytes = b""
+    """The node to copy it from, once the one that its id names has died."""
 
 
 class Parcel(Message):
@@ -56,6 +61,11 @@ class Failure(Message):
     started: bool = True
     on_purpose: bool = False
     """The program brought it about, so it need not be told if it never reads it."""
+
+    def as_error(self) -> Exception:
+        """Without its cause."""
+        cls: type[Exception] = _BUILT_IN_ERRORS.get(self.kind) or getattr(exceptions, self.kind)
+        return cls(self.text)
 
 
 Value: TypeAlias = bytes | Parcel
@@ -81,6 +91,9 @@ class Env(Key, frozen=True):
     setup_hook: bytes | None = None
     declared: str = "{}"
     """As the user wrote it, in JSON."""
+
+    def packages(self) -> tuple[str, ...]:
+        return self.py_modules if self.working_dir is None else (self.working_dir, *self.py_modules)
 
 
 class Placement(Key, frozen=True):
@@ -262,6 +275,14 @@ class Watch(Message):
     """Send these objects as they resolve. The reply follows those that already have."""
 
     ids: list[bytes]
+    fetch: bool = True
+    """If false, leave the values where they are, and resolve each object's `shadow_id` instead."""
+
+
+class Share(Message):
+    """The client has staged this package, and other nodes may need it."""
+
+    package: str
 
 
 class Allocate(Message):
@@ -270,7 +291,7 @@ class Allocate(Message):
 
 
 class CreateActor(Message):
-    """Sent as a question when the actor has a name. The reply is the actor that has it: its id and interface."""
+    """A question if the actor is named or detached. The reply is the id and interface of the name's owner."""
 
     id: bytes
     spec: ActorSpec
@@ -330,6 +351,7 @@ class KvKeys(Message):
 
 Question: TypeAlias = (
     Watch
+    | Share
     | Allocate
     | Cancel
     | CreateActor
@@ -384,7 +406,10 @@ class Ready(Message):
 
 
 class Item(Message):
-    """A generator's next item, which the client now holds. No payload marks the end."""
+    """A generator's next item, which the client now holds. No payload marks the end.
+
+    An empty one means that the value is on another node, and has to be watched for.
+    """
 
     task: bytes
     index: int
@@ -401,7 +426,13 @@ class Interrupt(Message):
     task: bytes
 
 
-ToClient: TypeAlias = Ready | Item | Reply | Interrupt | Consumed
+class Ended(Message):
+    """Why the node is about to close the link."""
+
+    failure: Failure
+
+
+ToClient: TypeAlias = Ready | Item | Reply | Interrupt | Consumed | Ended
 
 
 # From a node to a worker's main thread

@@ -17,7 +17,7 @@ from typing import NoReturn
 import msgspec
 
 from skate import _processes, _session
-from skate._wire.launch import Setup, Spawn, WorkerDescriptors
+from skate._wire.launch import Setup, Spawn, WorkerDescriptors, package_folder
 from skate._worker import output, virtualenvs
 from skate._worker.engine import WorkerEngine
 from skate._worker.runner import Runner
@@ -38,6 +38,7 @@ def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> 
         os.dup2(descriptor, target)
         os.close(descriptor)
     _set_variables(setup)
+    _enter_folder(setup)
     if not spawn.by_exec:
         _adjust_preloaded()
         _serve(setup, descriptors, None)
@@ -69,6 +70,12 @@ def _set_variables(setup: Setup) -> None:
         return
     if setup.gpus or "CUDA_VISIBLE_DEVICES" not in dict(setup.env.env_vars):
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpus)
+
+
+def _enter_folder(setup: Setup) -> None:
+    welcome, package = setup.welcome, setup.env.working_dir
+    with contextlib.suppress(OSError):  # the driver's folder has been removed, or is on another machine
+        os.chdir(package_folder(welcome.session_dir, welcome.job, package) if package else setup.cwd)
 
 
 def _expand(text: str) -> str:
@@ -115,7 +122,7 @@ def _settle_in(setup: Setup, descriptors: WorkerDescriptors) -> None:
     os.umask(setup.umask)
     resource.setrlimit(resource.RLIMIT_NOFILE, (setup.descriptor_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     env = setup.env
-    shipped = [*filter(None, [env.working_dir]), *env.py_modules]
+    shipped = [package_folder(setup.welcome.session_dir, setup.welcome.job, package) for package in env.packages()]
     # Packages that were installed for this worker come before the driver's.
     installed = (
         [path for path in sys.path if path.startswith(sys.prefix) and path not in setup.sys_path] if env.pip else []
@@ -123,7 +130,5 @@ def _settle_in(setup: Setup, descriptors: WorkerDescriptors) -> None:
     sys.path[:] = dict.fromkeys([*shipped, *installed, *setup.sys_path, *sys.path])
     if shipped:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*shipped, os.environ.get("PYTHONPATH")]))
-    with contextlib.suppress(FileNotFoundError):  # the driver's folder has been removed since
-        os.chdir(env.working_dir or setup.cwd)
-    if os.environ.get("SKATE_ALIAS_RAY") == "1":
+    if setup.aliases_ray:
         importlib.import_module("skate._compat").alias_ray()

@@ -24,9 +24,9 @@ def ensure(setup: Setup) -> str:
 
     requirements = "\n".join(setup.env.pip)
     # A requirement may be a path, which means one thing from here and another from there.
-    base = setup.env.working_dir or setup.cwd
+    base = os.getcwd()
     has_paths = any(part.startswith(".") or os.path.exists(f"{base}/{part}") for part in requirements.split())
-    key = "\0".join([sys.prefix, sys.version, requirements, base if has_paths else ""])
+    key = "\0".join([sys.prefix, sys.version, requirements, (setup.env.working_dir or base) if has_paths else ""])
     cache = Path(setup.welcome.session_dir).parent / "pip"
     cache.mkdir(exist_ok=True)
     folder = cache / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -14,8 +14,7 @@ def get_node_ip_address() -> str:
     """The address that this node has in its cluster, which is loopback when there is none. It probes no network."""
     if (engine := _engine.current) is None:
         return "127.0.0.1"
-    here = engine.context().node_id
-    return next(node.address for node in engine.nodes() if node.id == here)
+    return engine.context().node_address
 
 
 def list_named_actors(all_namespaces: bool = False) -> list[Any]:

@@ -15,14 +15,24 @@ from skate.exceptions import RaySystemError
 _FINISHED_RUNS_KEPT = 10
 
 
-def make_session_dir(temp_dir: str | None) -> tuple[str, int]:
-    """Return the new folder, and a descriptor that marks it as in use for as long as it is open."""
-    root = os.path.join(os.path.abspath(temp_dir or tempfile.gettempdir()), f"skate-{os.getuid()}")
+def root_path(temp_dir: str | None) -> str:
+    return os.path.join(os.path.abspath(temp_dir or tempfile.gettempdir()), f"skate-{os.getuid()}")
+
+
+def user_root(temp_dir: str | None) -> str:
+    """A folder that only this user can enter."""
+    root = root_path(temp_dir)
     os.makedirs(root, 0o700, exist_ok=True)
     found = os.lstat(root)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
         raise RaySystemError(f"{root} is not a folder of this user's. Remove it, or pass another _temp_dir to init().")
     os.chmod(root, 0o700)
+    return root
+
+
+def make_session_dir(temp_dir: str | None) -> tuple[str, int]:
+    """Return the new folder, and a descriptor that marks it as in use for as long as it is open."""
+    root = user_root(temp_dir)
     _clear_old_runs(root)
     folder = tempfile.mkdtemp(prefix=time.strftime("session-%Y%m%d-%H%M%S-"), dir=root)
     lock = os.open(folder, os.O_RDONLY)

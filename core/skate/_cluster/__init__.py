@@ -1,0 +1,1 @@
+"""Starting nodes and finding them again: what drivers, the command line and `cluster_utils` share."""

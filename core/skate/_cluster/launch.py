@@ -1,0 +1,111 @@
+"""Starts a node's process."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import socket
+import subprocess
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from skate._cluster.folders import make_session_dir, root_path
+from skate._processes import python_command
+from skate._wire.framing import Decoder, frame
+from skate._wire.launch import Membership, NodeConfig, Refusal
+from skate._wire.messages import Failure
+from skate.exceptions import RaySystemError
+
+if TYPE_CHECKING:
+    from skate._cluster.records import Record
+
+NODE_OPTIONS = (
+    *("num_cpus", "num_gpus", "resources", "object_store_memory", "_memory", "memory_limit"),
+    *("object_spilling_directory", "object_spilling_quota"),
+)
+
+
+class Starting(NamedTuple):
+    process: subprocess.Popen[bytes]
+    connection: socket.socket
+    config: NodeConfig
+
+
+@contextlib.contextmanager
+def starting(module: str, options: Mapping[str, Any]) -> Iterator[Starting]:
+    """Run `module` with a socket and a folder for `init`'s options. An error inside the block ends it."""
+    try:
+        folder, lock = make_session_dir(options.get("_temp_dir"))
+    except OSError as error:
+        raise RaySystemError(f"Cannot make a folder for logs: {error}. Pass another _temp_dir to init().") from None
+    with contextlib.ExitStack() as undo:
+        connection, theirs = socket.socketpair()
+        undo.enter_context(connection)
+        log = os.open(f"{folder}/logs/node.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        with theirs, open(log, "wb"):
+            for end in (connection, theirs):
+                end.settimeout(None)  # the program may have set a default
+            try:
+                process = subprocess.Popen(
+                    python_command(module, theirs.fileno(), os.getpid(), lock),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs.fileno(), lock],
+                    start_new_session=True,  # Ctrl-C is for the driver alone
+                )
+            finally:
+                os.close(lock)
+        undo.callback(process.wait)
+        undo.callback(process.kill)
+        yield Starting(process, connection, _node_config(options, folder))
+        undo.pop_all()
+
+
+def start_node(options: Mapping[str, Any], membership: Membership) -> tuple[subprocess.Popen[bytes], Record]:
+    """Start a head, or a node that joins one, and return once it is part of the cluster."""
+    from skate._cluster.records import Record
+
+    with starting("skate._node.cluster.main", options) as (process, connection, config), connection:
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(frame([config, membership]))
+            for answers in Decoder[Refusal | bytes](Refusal | bytes).batches(connection.fileno()):
+                for answer in answers:
+                    if isinstance(answer, Refusal):
+                        raise Failure(answer.kind, answer.text).as_error()
+                    return process, Record.loads(answer)
+        raise ended_early(config.session_dir)
+
+
+def has_started_nodes() -> bool:
+    if not glob.glob(f"{glob.escape(root_path(None))}/running/*.json"):  # the usual case, which need import no more
+        return False
+    from skate._cluster.records import local_node
+
+    return local_node() is not None
+
+
+def ended_early(session_dir: str) -> RaySystemError:
+    with open(f"{session_dir}/logs/node.log", errors="replace") as log:
+        return RaySystemError(f"The node ended while it was starting.\n{log.read()}")
+
+
+def _node_config(options: Mapping[str, Any], folder: str) -> NodeConfig:
+    def whole(name: str) -> int | None:
+        return int(options[name]) if name in options else None
+
+    spill_dir = os.path.abspath(options.get("object_spilling_directory", folder))
+    os.makedirs(spill_dir, exist_ok=True)
+    return NodeConfig(
+        session_dir=folder,
+        address=options.get("_node_ip_address", "127.0.0.1"),
+        num_cpus=float(options["num_cpus"]) if "num_cpus" in options else None,
+        num_gpus=whole("num_gpus"),
+        memory=whole("_memory"),
+        resources={name: float(amount) for name, amount in options.get("resources", {}).items()},
+        store_bytes=whole("object_store_memory"),
+        spill_dir=spill_dir,
+        spill_quota=whole("object_spilling_quota"),
+        memory_limit=whole("memory_limit"),
+    )

@@ -1,0 +1,102 @@
+"""What this user has running on this machine: one small file for each process, locked for as long as it lives.
+
+A record is trusted only while its lock is held, so a process id that has been used again is never taken for Skate's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from skate._cluster.addresses import is_loopback
+from skate._cluster.folders import user_root
+from skate._version import __version__
+
+FORMAT = 1
+VERSIONS = f"Skate {__version__} on Python {sys.version.split()[0]}"
+
+
+class Record(msgspec.Struct):
+    role: Literal["head", "node", "driver", "http"]
+    """A "driver" is the node that `init` starts on a machine that has none."""
+    cluster: str
+    """The head's HOST:PORT."""
+    address: str
+    """Its own HOST:PORT, or its URL."""
+    session_dir: str
+    node: str = ""
+    parent: int | None = None
+    """The program that it belongs to and ends with, if `skate start` did not start it."""
+    pid: int = msgspec.field(default_factory=os.getpid)
+    versions: str = VERSIONS
+    format: int = FORMAT
+
+    def dumps(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    @staticmethod
+    def loads(data: bytes) -> Record:
+        return msgspec.json.decode(data, type=Record)
+
+
+def mismatch(who: str, theirs: str, clusters: str) -> str:
+    return f"{who} runs {theirs}, but the cluster runs {clusters}. Install the same versions on every machine."
+
+
+def publish(record: Record) -> None:
+    """It stands until this process ends."""
+    descriptor, draft = tempfile.mkstemp(".draft", dir=_folder())
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    os.write(descriptor, record.dumps())
+    os.rename(draft, draft.removesuffix(".draft") + ".json")
+
+
+def running() -> list[Record]:
+    """Newest first. Records of processes that have gone are cleared away."""
+    found = []
+    for entry in os.scandir(_folder()):
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), open(entry.path, "rb") as file:
+            if entry.name.endswith(".json"):
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    os.unlink(entry.path)
+                except BlockingIOError:
+                    found.append((entry.stat().st_mtime_ns, Record.loads(file.read())))
+    return [record for _, record in sorted(found, key=lambda pair: -pair[0])]
+
+
+def local_node(head: tuple[str, int] | None = None) -> Record | None:
+    """A node here of the cluster with this head, or else of the latest that `skate start` started."""
+    nodes = [record for record in running() if record.role in ("head", "node")]
+    if head is None:
+        wanted = next((record.cluster for record in nodes if record.parent is None), None)
+    else:
+        heads_here = (one.cluster for one in nodes if one.role == "head" and one.cluster.endswith(f":{head[1]}"))
+        wanted = "{}:{}".format(*head)
+        wanted = next(heads_here, wanted) if is_loopback(head[0]) else wanted
+    return min((one for one in nodes if one.cluster == wanted), key=lambda one: one.role != "head", default=None)
+
+
+@contextlib.contextmanager
+def drivers_socket(session_dir: str) -> Iterator[tuple[socket.socket, str]]:
+    """A new socket, and the name where a node's drivers meet it. The name is short however long the folder's is."""
+    folder = os.open(session_dir, os.O_RDONLY)
+    try:
+        name = f"/proc/self/fd/{folder}" if sys.platform == "linux" else session_dir
+        yield socket.socket(socket.AF_UNIX), f"{name}/drivers"
+    finally:
+        os.close(folder)
+
+
+def _folder() -> str:
+    folder = f"{user_root(None)}/running"
+    os.makedirs(folder, 0o700, exist_ok=True)
+    return folder
