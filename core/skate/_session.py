@@ -11,26 +11,31 @@ from typing import Any
 
 from skate import _engine
 from skate._checks import Check, check_keywords, is_amount, is_count, is_flag, is_text
+from skate._jobs import inheritance
 from skate._options import check_resources, check_runtime_env
 from skate.exceptions import RaySystemError
 
 logger = logging.getLogger("skate")
 
+DASHBOARD_KEY = "skate/dashboard_url"
+"""The key under which the head's HTTP server keeps its HOST:PORT."""
+
 _lock = threading.RLock()
+_dashboard_url: str | None = None
 
 
 class Session(Mapping[str, Any]):
     """What `init` returns. As a context manager, it shuts Skate down on the way out."""
 
-    def __init__(self, context: _engine.Context) -> None:
-        self.dashboard_url: str | None = None
+    def __init__(self, context: _engine.Context, dashboard_url: str | None) -> None:
+        self.dashboard_url = dashboard_url
         self.address_info: dict[str, Any] = {
             "address": context.address,
             "gcs_address": context.address,
             "node_id": context.node_id,
             "node_ip_address": context.node_address,
             "session_dir": context.session_dir,
-            "webui_url": None,
+            "webui_url": dashboard_url,
         }
 
     def __getitem__(self, key: str) -> Any:
@@ -78,19 +83,23 @@ def init(
     **others: Any,
 ) -> Session:
     """Start a private cluster on this machine, or join one. docs/reference.md describes each option."""
+    global _dashboard_url
     given = {name: value for name, value in locals().items() if name != "others"} | others
     check_keywords("init option", given, _CHECKS, _UNSUPPORTED)
     with _lock:
         if _engine.current is None:
             if configure_logging and logging_level is not None:
                 logger.setLevel(logging_level.upper() if isinstance(logging_level, str) else logging_level)
-            _engine.current = _start({name: value for name, value in given.items() if value is not None})
+            options = {name: value for name, value in given.items() if value is not None}
+            engine = _engine.current = _start(options | {"runtime_env": inheritance.inherit(runtime_env or {})})
+            inheritance.report(engine.context())
+            _dashboard_url = (engine.kv_get(DASHBOARD_KEY) or b"").decode() or None
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "Skate is already running in this process. Call skate.shutdown() first, "
                 "or pass ignore_reinit_error=True to keep using it."
             )
-        return Session(_engine.current.context())
+        return Session(_engine.current.context(), _dashboard_url)
 
 
 def _start(options: dict[str, Any]) -> _engine.Engine:
