@@ -2,7 +2,7 @@
 
 import click
 
-from skate._cli import run
+from skate._cli import auth, run, start, status, stop
 from skate._version import __version__
 
 
@@ -16,3 +16,7 @@ def skate() -> None:
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run_program(arguments: tuple[str, ...]) -> None:
     run.run(list(arguments))
+
+
+for command in (start.start, status.status, stop.stop, auth.get_auth_token):
+    skate.add_command(command)

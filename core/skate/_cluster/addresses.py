@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import socket
 from urllib.parse import urlsplit
@@ -39,6 +40,29 @@ def own_address(toward: str = "192.0.2.1") -> str:
         except OSError:
             return "127.0.0.1"
         return str(probe.getsockname()[0])
+
+
+def machine_address() -> str:
+    """Where other machines are likeliest to reach this one, even on a network that has no default route."""
+    import psutil
+
+    up = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    interfaces = psutil.net_if_addrs()
+    others = [one.address for name in up for one in interfaces.get(name, ()) if one.family == socket.AF_INET]
+    return next((address for address in (own_address(), *others) if not is_loopback(address)), "127.0.0.1")
+
+
+def local_address(host: str) -> str:
+    """The IPv4 address of `host`, which must be one of this machine's."""
+    address = resolve(host)
+    with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        probe.bind((address, 0))
+        if not ipaddress.ip_address(address).is_unspecified:
+            return address
+    raise ValueError(
+        f"{host!r} is not an address where others could reach this machine. "
+        f"Give one of its own, such as {machine_address()}, or leave the option out."
+    )
 
 
 def is_loopback(host: str) -> bool:

@@ -12,6 +12,7 @@ import time
 
 from skate.exceptions import RaySystemError
 
+TEMP_DIR_OPTIONS = "init's _temp_dir, or --temp-dir"
 _FINISHED_RUNS_KEPT = 10
 
 
@@ -25,7 +26,9 @@ def user_root(temp_dir: str | None) -> str:
     os.makedirs(root, 0o700, exist_ok=True)
     found = os.lstat(root)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
-        raise RaySystemError(f"{root} is not a folder of this user's. Remove it, or pass another _temp_dir to init().")
+        raise RaySystemError(
+            f"{root} is not a folder of this user's. Remove it, or choose another with {TEMP_DIR_OPTIONS}."
+        )
     os.chmod(root, 0o700)
     return root
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
 import socket
@@ -10,8 +11,8 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from skate._cluster.folders import make_session_dir, root_path
-from skate._processes import python_command
+from skate._cluster.folders import TEMP_DIR_OPTIONS, make_session_dir, root_path
+from skate._processes import die_with, python_command
 from skate._wire.framing import Decoder, frame
 from skate._wire.launch import Membership, NodeConfig, Refusal
 from skate._wire.messages import Failure
@@ -33,12 +34,17 @@ class Starting(NamedTuple):
 
 
 @contextlib.contextmanager
-def starting(module: str, options: Mapping[str, Any]) -> Iterator[Starting]:
-    """Run `module` with a socket and a folder for `init`'s options. An error inside the block ends it."""
+def starting(module: str, options: Mapping[str, Any], dies_with_caller: bool = False) -> Iterator[Starting]:
+    """Run `module` with a socket and a folder for `init`'s options. An error inside the block ends it.
+
+    `dies_with_caller` is only for a caller that has one thread.
+    """
     try:
         folder, lock = make_session_dir(options.get("_temp_dir"))
     except OSError as error:
-        raise RaySystemError(f"Cannot make a folder for logs: {error}. Pass another _temp_dir to init().") from None
+        raise RaySystemError(
+            f"Cannot make a folder for logs: {error}. Choose another with {TEMP_DIR_OPTIONS}."
+        ) from None
     with contextlib.ExitStack() as undo:
         connection, theirs = socket.socketpair()
         undo.enter_context(connection)
@@ -54,6 +60,7 @@ def starting(module: str, options: Mapping[str, Any]) -> Iterator[Starting]:
                     stderr=log,
                     pass_fds=[theirs.fileno(), lock],
                     start_new_session=True,  # Ctrl-C is for the driver alone
+                    preexec_fn=functools.partial(die_with, os.getpid()) if dies_with_caller else None,
                 )
             finally:
                 os.close(lock)
@@ -63,11 +70,13 @@ def starting(module: str, options: Mapping[str, Any]) -> Iterator[Starting]:
         undo.pop_all()
 
 
-def start_node(options: Mapping[str, Any], membership: Membership) -> tuple[subprocess.Popen[bytes], Record]:
+def start_node(
+    options: Mapping[str, Any], membership: Membership, dies_with_caller: bool = False
+) -> tuple[subprocess.Popen[bytes], Record]:
     """Start a head, or a node that joins one, and return once it is part of the cluster."""
     from skate._cluster.records import Record
 
-    with starting("skate._node.cluster.main", options) as (process, connection, config), connection:
+    with starting("skate._node.cluster.main", options, dies_with_caller) as (process, connection, config), connection:
         with contextlib.suppress(ConnectionError):
             connection.sendall(frame([config, membership]))
             for answers in Decoder[Refusal | bytes](Refusal | bytes).batches(connection.fileno()):

@@ -24,6 +24,14 @@ FORMAT = 1
 VERSIONS = f"Skate {__version__} on Python {sys.version.split()[0]}"
 
 
+def _process_table() -> str:
+    """Names the table that process ids refer to. Containers and machines may share a temp folder, but not that."""
+    if sys.platform != "linux":
+        return socket.gethostname()
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+
+
 class Record(msgspec.Struct):
     role: Literal["head", "node", "driver", "http"]
     """A "driver" is the node that `init` starts on a machine that has none."""
@@ -36,6 +44,7 @@ class Record(msgspec.Struct):
     parent: int | None = None
     """The program that it belongs to and ends with, if `skate start` did not start it."""
     pid: int = msgspec.field(default_factory=os.getpid)
+    process_table: str = msgspec.field(default_factory=_process_table)
     versions: str = VERSIONS
     format: int = FORMAT
 
@@ -70,7 +79,8 @@ def running() -> list[Record]:
                     os.unlink(entry.path)
                 except BlockingIOError:
                     found.append((entry.stat().st_mtime_ns, Record.loads(file.read())))
-    return [record for _, record in sorted(found, key=lambda pair: -pair[0])]
+    here = _process_table()
+    return [record for _, record in sorted(found, key=lambda pair: -pair[0]) if record.process_table == here]
 
 
 def local_node(head: tuple[str, int] | None = None) -> Record | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from skate.exceptions import AuthenticationError
 
 _SHORTEST = 16
+_VARIABLES = ("SKATE_AUTH_TOKEN", "RAY_AUTH_TOKEN")
 _HOW_TO_GET_IT = (
     "On the head, `skate get-auth-token` prints it. Put it in SKATE_AUTH_TOKEN here, or copy the head's "
     "~/.skate/auth_token to the same place on this machine."
@@ -22,8 +23,13 @@ def token_file() -> Path:
     return Path(os.path.expanduser(named or "~/.skate/auth_token"))
 
 
+def token_source() -> str:
+    """The variable or file that `find_token` reads."""
+    return next(filter(os.environ.get, _VARIABLES), str(token_file()))
+
+
 def find_token() -> str | None:
-    for source in ("SKATE_AUTH_TOKEN", "RAY_AUTH_TOKEN"):
+    for source in _VARIABLES:
         if token := os.environ.get(source):
             return _checked(token, source)
     path = token_file()
@@ -53,9 +59,7 @@ def ensure_token() -> tuple[str, bool]:
             draft.flush()
             os.link(draft.name, path)  # whole or not at all, and never over another's
     except OSError as error:
-        raise AuthenticationError(
-            f"Cannot save a new token in {path}: {error}. Set SKATE_AUTH_TOKEN."
-        ) from None
+        raise AuthenticationError(f"Cannot save a new token in {path}: {error}. Set SKATE_AUTH_TOKEN.") from None
     return required_token(), True
 
 
