@@ -18,9 +18,10 @@ import sandbox
 import skate
 
 HERE = Path(__file__).resolve().parent
-GROUPS = ("start", "calls", "graphs", "objects")
+GROUPS = ("start", "calls", "graphs", "objects", "nodes")
 LAUNCH, MEMORY = "Launch to first result, ms", "Idle memory, MiB"
-LOWER_IS_BETTER = (LAUNCH, MEMORY)
+TRANSFER, SLOWEST_CALL = "Transfer, GiB/s", "Slowest call in a transfer, ms"
+LOWER_IS_BETTER = (LAUNCH, MEMORY, SLOWEST_CALL)
 
 Figures = dict[str, float]
 
@@ -40,9 +41,19 @@ def measure_start(launcher: list[str], cpus: int, seconds: float) -> Figures:
     return figures
 
 
+def measure_nodes(launcher: list[str], cpus: int, seconds: float) -> Figures:
+    with sandbox.started([*launcher, str(HERE / "two_nodes.py"), str(cpus), str(seconds)]) as process:
+        figures: Figures = dict(map(json.loads, results(process)))
+    with sandbox.started([sys.executable, str(HERE / "bare_curve.py")]) as process:
+        (bare,) = map(float, results(process))
+    return figures | {"Transfer, share of bare CURVE": figures[TRANSFER] / bare}
+
+
 def measure(group: str, launcher: list[str], cpus: int, seconds: float) -> Figures:
     if group == "start":
         return measure_start(launcher, cpus, seconds)
+    if group == "nodes":
+        return measure_nodes(launcher, cpus, seconds)
     with sandbox.started([*launcher, str(HERE / "workloads.py"), group, str(cpus), str(seconds)]) as process:
         return dict(map(json.loads, results(process)))
 

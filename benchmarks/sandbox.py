@@ -31,6 +31,8 @@ def started(command: Sequence[str]) -> Iterator[subprocess.Popen[str]]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Ray then does not look for a cloud
         environment = os.environ | {
             "HOME": home,
+            "TMPDIR": home,
+            "SKATE_ADDRESS": "local",
             "AWS_EC2_METADATA_DISABLED": "true",
             "RAY_ADDRESS": "local",
             "RAY_AUTH_MODE": "disabled",
