@@ -67,6 +67,7 @@ _HOMES = {"alias_ray": "skate._compat", "map": "skate._map"}
 if TYPE_CHECKING:
     from skate import cloudpickle, util
     from skate import cluster_utils as cluster_utils
+    from skate import job_submission as job_submission
     from skate._compat import alias_ray
     from skate._map import map
 else:

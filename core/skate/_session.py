@@ -91,7 +91,7 @@ def init(
             if configure_logging and logging_level is not None:
                 logger.setLevel(logging_level.upper() if isinstance(logging_level, str) else logging_level)
             options = {name: value for name, value in given.items() if value is not None}
-            engine = _engine.current = _start(options | {"runtime_env": inheritance.inherit(runtime_env or {})})
+            engine = _engine.current = _start(options)
             inheritance.report(engine.context())
             _dashboard_url = (engine.kv_get(DASHBOARD_KEY) or b"").decode() or None
         elif not ignore_reinit_error:
@@ -109,6 +109,7 @@ def _start(options: dict[str, Any]) -> _engine.Engine:
         return LocalEngine(options)
     from skate._cluster.launch import NODE_OPTIONS, has_started_nodes
 
+    options["runtime_env"] = inheritance.inherit(options.get("runtime_env", {}))
     address = options.get("address") or os.environ.get("SKATE_ADDRESS") or os.environ.get("RAY_ADDRESS")
     if not address and options.keys().isdisjoint(NODE_OPTIONS) and has_started_nodes():
         address = "auto"

@@ -178,3 +178,19 @@ def test_after_ray_itself_it_is_refused(other_ray):
     errors = subprocess.run(command, env=os.environ | other_ray, capture_output=True, text=True).stderr
     assert "RuntimeError" in errors
     assert "before `import ray`" in errors
+
+
+def test_the_jobs_client_is_found_under_each_of_rays_paths(output_of):
+    lines = output_of("""
+        import ray, skate
+        from ray.cluster_utils import Cluster
+        from ray.dashboard.modules.job import sdk
+        from ray.dashboard.modules.job.common import JobStatus
+        from ray.dashboard.modules.job.pydantic_models import JobDetails
+        from ray.dashboard.modules.job.sdk import JobSubmissionClient
+
+        jobs = skate.job_submission
+        print(sdk is ray.job_submission is jobs, Cluster is skate.cluster_utils.Cluster)
+        print(JobStatus is jobs.JobStatus, JobDetails is jobs.JobDetails, JobSubmissionClient.__module__)
+    """)
+    assert lines == ["True True", "True True skate.job_submission"]

@@ -15,6 +15,8 @@ FORBIDDEN = {
     "_node": {"_client", "_worker"},
     "_head": {"_client", "_worker"},
     "_client": {"_node", "_worker"},
+    "_jobs": {"_http", "_node", "_head", "_worker"},
+    "_http": {"_node", "_head", "_worker"},
 }
 HEAVY = {"asyncio", "click", "joblib", "numpy", "pandas", "psutil", "pyarrow", "pynvml", "ray", "torch", "zmq"}
 
@@ -62,6 +64,12 @@ def test_nothing_else_imports_the_alias_statically():
 
 def test_the_core_never_imports_ray():
     assert not importers("skate", ["ray"])
+
+
+@pytest.mark.parametrize("module", ["skate.job_submission", "skate._cli.commands", "skate._http.launch"])
+def test_only_the_http_server_needs_the_dashboard_extra(module):
+    loaded = subprocess.check_output([sys.executable, "-c", f"import {module}, sys; print(*sys.modules)"], text=True)
+    assert not set(loaded.split()) & {"starlette", "uvicorn", "websockets", "yaml"}
 
 
 def test_import_skate_loads_only_what_a_first_task_needs():

@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from skate._compat.moved import MovedFinder
 from skate._compat.refusals import RefusalFinder
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ PROXY_FILE = os.path.join(PROXY_PATH, "ray", "__init__.py")
 def install() -> None:
     if not any(isinstance(finder, AliasFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, AliasFinder())  # ahead of an installed Ray
-        sys.meta_path.append(RefusalFinder())  # behind Skate's real modules
+        sys.meta_path.extend([MovedFinder(), RefusalFinder()])  # behind Skate's real modules
 
 
 class AliasFinder:

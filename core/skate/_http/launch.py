@@ -17,8 +17,8 @@ from skate._cluster.records import Record
 from skate._processes import python_command
 from skate.exceptions import RaySystemError
 
-DEFAULT_MAX_JOBS = 32
-INSTALL_HINT = "Install it with: pip install 'skate[dashboard]'"
+DEFAULT_MAX_JOBS = 16
+_EXTRA = ("starlette", "uvicorn", "websockets")
 
 
 class HttpConfig(msgspec.Struct):
@@ -36,7 +36,7 @@ class HttpConfig(msgspec.Struct):
 
 def is_available() -> bool:
     """Whether the `dashboard` extra is installed."""
-    return all(map(importlib.util.find_spec, ("starlette", "uvicorn", "websockets")))
+    return all(map(importlib.util.find_spec, _EXTRA))
 
 
 def start_http(
@@ -44,7 +44,7 @@ def start_http(
 ) -> Record:
     """Return once the server answers. It ends with the head. Port 0 stands for any that is free."""
     if not is_available():
-        raise RaySystemError(f"HTTP and jobs need the dashboard extra. {INSTALL_HINT}")
+        raise RaySystemError(f"HTTP and jobs need the dashboard extra. Install it with: pip install {' '.join(_EXTRA)}")
     is_text("The dashboard's host", host)
     is_count(0, 65535)("The dashboard's port", port)
     max_jobs = DEFAULT_MAX_JOBS if max_jobs is None else max_jobs

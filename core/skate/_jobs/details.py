@@ -30,6 +30,13 @@ class JobType(_Word):
     DRIVER = "DRIVER"
 
 
+class JobErrorType(_Word):
+    RUNTIME_ENV_SETUP_FAILURE = "RUNTIME_ENV_SETUP_FAILURE"
+    JOB_SUPERVISOR_ACTOR_DIED = "JOB_SUPERVISOR_ACTOR_DIED"
+    JOB_ENTRYPOINT_COMMAND_START_ERROR = "JOB_ENTRYPOINT_COMMAND_START_ERROR"
+    JOB_ENTRYPOINT_COMMAND_ERROR = "JOB_ENTRYPOINT_COMMAND_ERROR"
+
+
 @dataclass
 class DriverInfo:
     """The latest of a job's processes to call `init`."""
@@ -48,7 +55,7 @@ class JobDetails:
     status: JobStatus
     type: JobType = JobType.SUBMISSION
     message: str | None = None
-    error_type: str | None = None
+    error_type: JobErrorType | None = None
     start_time: int | None = None
     end_time: int | None = None
     metadata: builtins.dict[str, str] = field(default_factory=builtins.dict)

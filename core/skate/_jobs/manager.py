@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import fcntl
 import os
-import secrets
 import shutil
 import time
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from skate._jobs.details import JobDetails, JobStatus
 from skate._jobs.history import History
 from skate._jobs.logs import Log
 from skate._jobs.runner import HEAD_STOPPED, Connected, Ended, Event, Order, Started
-from skate._jobs.submission import Submission, map_packages
+from skate._jobs.submission import Submission, map_packages, new_id
 from skate._jobs.uploads import Uploads
 from skate._processes import describe_exit, python_command
 from skate.exceptions import RaySystemError
@@ -38,10 +37,6 @@ class _Job:
     runner: asyncio.subprocess.Process | None = None
     verdict: Ended | None = None
     """Why it was told to end, which stands whatever its command then returns."""
-
-
-def new_id() -> str:
-    return f"raysubmit_{secrets.token_hex(8)}"
 
 
 class JobManager:

@@ -14,7 +14,7 @@ import msgspec
 import skate
 from skate._cluster.records import Record
 from skate._jobs import archives
-from skate._jobs.details import DriverInfo, JobStatus
+from skate._jobs.details import DriverInfo, JobErrorType, JobStatus
 from skate._jobs.inheritance import CONFIG_VARIABLE
 from skate._jobs.submission import Submission
 from skate._jobs.supervisor import Supervisor
@@ -42,14 +42,16 @@ class Connected(msgspec.Struct, tag=True):
 class Ended(msgspec.Struct, tag=True):
     status: JobStatus
     message: str
-    error_type: str | None = None
+    error_type: JobErrorType | None = None
     exit_code: int | None = None
 
 
 Event: TypeAlias = Started | Connected | Ended
 
 HEAD_STOPPED = Ended(
-    JobStatus.FAILED, "The head stopped before the job had finished. Submit it again.", "JOB_SUPERVISOR_ACTOR_DIED"
+    JobStatus.FAILED,
+    "The head stopped before the job had finished. Submit it again.",
+    JobErrorType.JOB_SUPERVISOR_ACTOR_DIED,
 )
 
 
@@ -87,7 +89,7 @@ def run(head: Record, submission: Submission, log: BinaryIO, tell: Callable[[Eve
     except (RuntimeEnvSetupError, ValueError) as error:
         return _unprepared(error)
     except RayError as error:
-        return Ended(JobStatus.FAILED, f"The job was cut short. {error}", "JOB_SUPERVISOR_ACTOR_DIED")
+        return Ended(JobStatus.FAILED, f"The job was cut short. {error}", JobErrorType.JOB_SUPERVISOR_ACTOR_DIED)
 
 
 def _supervise(head: Record, submission: Submission, log: BinaryIO, tell: Callable[[Event], object]) -> Ended:
@@ -105,7 +107,9 @@ def _supervise(head: Record, submission: Submission, log: BinaryIO, tell: Callab
         node = skate.get(start)
     except OSError as error:
         reason = getattr(error, "cause", error)
-        return Ended(JobStatus.FAILED, f"The command could not start: {reason}", "JOB_ENTRYPOINT_COMMAND_START_ERROR")
+        return Ended(
+            JobStatus.FAILED, f"The command could not start: {reason}", JobErrorType.JOB_ENTRYPOINT_COMMAND_START_ERROR
+        )
     for number in (signal.SIGTERM, signal.SIGINT):  # the handler may interrupt a call to Skate, so it makes none
         signal.signal(number, lambda *_: threading.Thread(target=supervisor.stop.remote, daemon=True).start())
     tell(Started(node))
@@ -119,9 +123,13 @@ def _supervise(head: Record, submission: Submission, log: BinaryIO, tell: Callab
     if was_stopped:
         return Ended(JobStatus.STOPPED, "The job was stopped by a signal.", None, code)
     if code:
-        return Ended(JobStatus.FAILED, f"The command {describe_exit(code)}.", "JOB_ENTRYPOINT_COMMAND_ERROR", code)
+        return Ended(
+            JobStatus.FAILED, f"The command {describe_exit(code)}.", JobErrorType.JOB_ENTRYPOINT_COMMAND_ERROR, code
+        )
     return Ended(JobStatus.SUCCEEDED, "The job succeeded.", None, code)
 
 
 def _unprepared(error: Exception) -> Ended:
-    return Ended(JobStatus.FAILED, f"The runtime_env could not be prepared: {error}", "RUNTIME_ENV_SETUP_FAILURE")
+    return Ended(
+        JobStatus.FAILED, f"The runtime_env could not be prepared: {error}", JobErrorType.RUNTIME_ENV_SETUP_FAILURE
+    )

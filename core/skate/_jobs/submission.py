@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,12 @@ _ID_CHARS = 200
 class Submission(msgspec.Struct):
     entrypoint: str
     submission_id: str | None = None
-    runtime_env: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies mutable defaults)
-    metadata: dict[str, str] = {}  # noqa: RUF012
+    runtime_env: dict[str, Any] = {}
+    metadata: dict[str, str] = {}
     entrypoint_num_cpus: float | None = None
     entrypoint_num_gpus: float | None = None
     entrypoint_memory: float | None = None
-    entrypoint_resources: dict[str, float] = {}  # noqa: RUF012
+    entrypoint_resources: dict[str, float] = {}
 
     @classmethod
     def of(cls, **fields: Any) -> Submission:
@@ -42,7 +43,9 @@ class Submission(msgspec.Struct):
     def loads(cls, body: bytes) -> Submission:
         """Read one that a client has sent. Every fault is a `ValueError`."""
         try:
-            submission = cls.of(**msgspec.json.decode(body, type=dict[str, Any]))
+            fields = msgspec.json.decode(body, type=dict[str, Any])
+            _drop_rays_defaults(fields.get("runtime_env"))
+            submission = cls.of(**fields)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(f"The body must be a JSON object that describes a job: {error}.") from None
         except (TypeError, OverflowError) as error:
@@ -73,8 +76,22 @@ def map_packages(runtime_env: dict[str, Any], change: Callable[[str, Any], str])
     return changed
 
 
+def new_id() -> str:
+    return f"raysubmit_{secrets.token_hex(8)}"
+
+
 def is_upload(source: object) -> bool:
     return isinstance(source, str) and source.startswith(UPLOADED)
+
+
+def _drop_rays_defaults(runtime_env: object) -> None:
+    """Ray's client adds these by itself, and none changes what is installed."""
+    if isinstance(runtime_env, dict):
+        runtime_env.pop("_ray_commit", None)
+        if isinstance(uv := runtime_env.get("uv"), dict):
+            for key, default in (("uv_check", False), ("uv_pip_install_options", ["--no-cache"])):
+                if uv.get(key) == default:
+                    del uv[key]
 
 
 def _check_entrypoint(name: str, value: Any) -> None:
