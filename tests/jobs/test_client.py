@@ -1,15 +1,17 @@
 """How the client finds a head, and what it sends there."""
 
+import asyncio
 import contextlib
 import http.server
 import shutil
 import ssl
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
-from jobs.heads import TOKEN, free_port, own_machine
+from jobs.heads import TOKEN, free_port, own_machine, project
 from skate.exceptions import AuthenticationError
 from skate.job_submission import JobStatus, JobSubmissionClient
 
@@ -130,3 +132,11 @@ def test_the_callers_runtime_env_is_left_as_it_was(head, tmp_path):
     runtime_env = {"working_dir": tmp_path}
     head.output("true", runtime_env=runtime_env)
     assert runtime_env == {"working_dir": tmp_path}
+
+
+def test_the_example_in_the_docs_runs_a_job(head, tmp_path, capsys):
+    page = (Path(__file__).parents[2] / "docs/jobs.md").read_text("utf-8")
+    exec(page.partition("```python")[2].partition("```")[0], names := {})
+    project(tmp_path, main="print('hello')")
+    assert asyncio.run(names["run_job"](head.url, str(tmp_path))) is True
+    assert capsys.readouterr().out == "hello\n"
