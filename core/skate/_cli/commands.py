@@ -2,7 +2,7 @@
 
 import click
 
-from skate._cli import auth, run, start, status, stop
+from skate._cli import auth, job, run, start, status, stop
 from skate._version import __version__
 
 
@@ -18,5 +18,5 @@ def run_program(arguments: tuple[str, ...]) -> None:
     run.run(list(arguments))
 
 
-for command in (start.start, status.status, stop.stop, auth.get_auth_token):
+for command in (start.start, status.status, stop.stop, job.job, auth.get_auth_token):
     skate.add_command(command)
