@@ -21,10 +21,12 @@ import numpy as np
 import psutil
 
 import skate
-from skate.exceptions import ActorDiedError, GetTimeoutError, RayError, TaskCancelledError
+from skate.cluster_utils import Cluster
+from skate.exceptions import ActorDiedError, GetTimeoutError, ObjectLostError, RayError, TaskCancelledError
 
 PATIENCE_S = 60
 STEPS_PER_GRAPH = 250
+STORE_BYTES = 16 * 2**20  # small enough to spill
 LENGTHS = [1] * 12 + [500, 4090, 5000, 40_000, 200_000]
 """Of 8-byte items: inline, either side of the inline limit, copied from the store, and mapped from it."""
 
@@ -162,8 +164,9 @@ def derive(step, formula, *parents):
 class Graph:
     """One random program. Each step starts, stops, forgets or checks some work."""
 
-    def __init__(self, rng, counts):
-        self.rng, self.counts = rng, counts
+    def __init__(self, rng, counts, fragile_cluster):
+        self.rng, self.counts, self.fragile_cluster = rng, counts, fragile_cluster
+        self.risks = (ObjectLostError,) if fragile_cluster else ()
         self.values, self.actors = [], []
         self.turn = 0
 
@@ -171,7 +174,10 @@ class Graph:
         weights = {self.put: 10, self.task: 30, self.several_returns: 4, self.tree: 5, self.delegate: 4}
         weights |= {self.stream: 1, self.start_actor: 2, self.call: 20, self.relay: 3, self.kill_actor: 0.5}
         weights |= {self.drop_actor: 0.5, self.fail: 0.5, self.cancel: 2, self.drop: 15, self.check_one: 1}
-        for step in self.rng.choices(list(weights), list(weights.values()), k=STEPS_PER_GRAPH):
+        steps = self.rng.choices(list(weights), list(weights.values()), k=STEPS_PER_GRAPH)
+        if self.fragile_cluster:
+            steps[self.rng.randrange(len(steps))] = self.replace_node
+        for step in steps:
             if not self.values:
                 self.put()
             if not self.actors:
@@ -225,7 +231,7 @@ class Graph:
         (salt, length), (ref, parent), count = self.draw(), self.rng.choice(self.values), self.rng.randint(1, 6)
         taken, ahead = self.rng.randint(1, count), self.rng.choice([-1, 1, 3])
         items = generate.options(_generator_backpressure_num_objects=ahead).remote(salt, length, count, ref)
-        may_fail = parent.allowed_errors()
+        may_fail = parent.allowed_errors() + self.risks
         for index in range(taken):
             assert skate.wait([items], timeout=PATIENCE_S)[0], f"item {index} of a stream never came"
             answer = derive("stream", lambda numbers, index=index: mix(salt + index, numbers), parent)
@@ -262,6 +268,13 @@ class Graph:
             state.risks.add(ActorDiedError)
             skate.kill(actor)
 
+    def replace_node(self):
+        cluster = self.fragile_cluster
+        time.sleep(self.rng.random() / 5)  # at any point of the work so far
+        cluster.remove_node(self.rng.choice(cluster.list_all_nodes()[1:]))
+        cluster.add_node(num_cpus=2, object_store_memory=STORE_BYTES)
+        self.counts["nodes lost"] += 1
+
     def drop_actor(self):
         self.take(self.actors)
 
@@ -285,7 +298,8 @@ class Graph:
         except GetTimeoutError:
             raise AssertionError(f"{answer.step} {ref} hangs. Free: {skate.available_resources()}") from None
         except RayError as error:
-            assert isinstance(error, answer.allowed_errors()), f"{answer.step} {ref} had no reason to fail"
+            allowed = answer.allowed_errors() + self.risks
+            assert isinstance(error, allowed), f"{answer.step} {ref} had no reason to fail"
             self.counts["expected errors"] += 1
         else:
             assert number == answer.number, f"{answer.step} {ref} gave {number}, not {answer.number}"
@@ -336,18 +350,28 @@ def main():
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first-graph", type=int, default=0, help="start at this graph, to get back to a failure")
+    parser.add_argument("--nodes", type=int, default=0, help="use a cluster of this many, and not a private one")
+    parser.add_argument("--lose-nodes", action="store_true", help="replace one of them during each graph")
     options = parser.parse_args()
 
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"
-    skate.init(num_cpus=3, num_gpus=0, object_store_memory=16 * 2**20)  # small enough to spill
+    cluster = Cluster()
+    for _ in range(options.nodes):
+        cluster.add_node(num_cpus=2 if cluster.head_node else 1, object_store_memory=STORE_BYTES)
+    if options.nodes:
+        cluster.connect()
+    else:
+        skate.init(num_cpus=3, num_gpus=0, object_store_memory=STORE_BYTES)
     counts = collections.Counter()
     deadline, next_report = time.monotonic() + options.seconds, time.monotonic() + 30
     while time.monotonic() < deadline:
         graph = options.first_graph + counts["graphs"]
         try:
             with killing_workers(random.Random(f"kills {options.seed} {graph}"), counts):
-                Graph(random.Random(f"graph {options.seed} {graph}"), counts).run()
-            assert_everything_is_released()
+                rng = random.Random(f"graph {options.seed} {graph}")
+                Graph(rng, counts, cluster if options.lose_nodes else None).run()
+            if not options.nodes or time.monotonic() > deadline:  # nodes keep spare copies for a while
+                assert_everything_is_released()
         except BaseException:
             print(f"Failed. To run this graph again: --seed {options.seed} --first-graph {graph}", flush=True)
             raise

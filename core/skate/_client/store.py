@@ -7,19 +7,19 @@ import errno
 import mmap
 import os
 import threading
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 from skate._client.ledger import Ledger
 from skate._client.link import Link
 from skate._processes import libc
 from skate._refs import ObjectRef
 from skate._wire.arrays import Memory
-from skate._wire.messages import Allocate, Blob
+from skate._wire.messages import Allocate, Blob, starts_of
 from skate.exceptions import ObjectStoreFullError, OutOfDiskError
 
-_ALIGNMENT = 64
 _COPY_BELOW_BYTES = 256 * 1024
 _MOST_MAPPINGS = 30_000
 """Linux allows a process about 65,000."""
@@ -28,28 +28,17 @@ libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
-_mapped: dict[int, ObjectRef[Any]] = {}
-"""The blob behind each live mapping. Holding its ref keeps the node from reusing the space."""
+_mapped: dict[int, tuple[weakref.ref[Memory], int, ObjectRef[Any]]] = {}
+"""Each live mapping by address, with its size and blob. Holding the ref keeps the node from reusing the space."""
 
 
-class _Mapping(Memory):
-    """A private mapping, so writes to it reach nobody else. Unlike `mmap.mmap`, it uses up no descriptor."""
-
-    address: int
-    size: int
-
-    def __del__(self, unmap: Any = libc.munmap, mapped: Any = _mapped) -> None:
-        mapped.pop(self.address, None)
-        unmap(self.address, self.size)
-
-
-def _starts(sizes: Sequence[int]) -> list[int]:
-    """Where each part of a blob begins, and lastly where it ends."""
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
-    starts[-1] = starts[-2] + sizes[-1]
-    return starts
+def _adopt_mapping(address: int, size: int, blob: ObjectRef[Any]) -> memoryview:
+    """The mapping is private, so writes to it reach nobody else. Unlike `mmap.mmap`, it uses up no descriptor."""
+    memory = Memory.from_address(address)
+    # Its finalizer runs wholly in C. One in Python would swallow a Ctrl-C or `cancel` that came while it unmapped.
+    steps = zip(map(_mapped.pop, [address]), map(libc.munmap, [address], [size]), strict=True)
+    _mapped[address] = weakref.ref(memory, partial(next, steps)), size, blob
+    return memory.view(size)
 
 
 class Store:
@@ -58,12 +47,11 @@ class Store:
         self._spill_dir, self._link, self._ledger = spill_dir, link, ledger
         self._window: memoryview | None = None
         """One shared mapping of the whole arena, for writing."""
-        self._mappings: WeakValueDictionary[int, _Mapping] = WeakValueDictionary()
 
     def write(self, ref: ObjectRef[Any], chunks: Sequence[Any], buffers: Sequence[memoryview]) -> Blob:
         """Make `ref` a blob of a pickle's chunks and its buffers."""
         sizes = (sum(map(len, chunks)), *map(len, buffers))
-        starts = _starts(sizes)
+        starts = starts_of(sizes)
         on_disk, offset, may_map = self._link.ask(Allocate(ref._id, starts[-1]))
         for start, pieces in zip(starts, (chunks, *([buffer] for buffer in buffers)), strict=False):
             position = offset + start
@@ -98,7 +86,7 @@ class Store:
         """Return the pickle and its buffers. They are writable, and the stored value never changes."""
         if self._link.end is not None:
             self._link.send(None)  # which raises
-        starts = _starts(blob.sizes)
+        starts = starts_of(blob.sizes)
         descriptor, size = self._spill if blob.on_disk else self._arena, starts[-1]
         address = -1
         if size >= _COPY_BELOW_BYTES and len(_mapped) < _MOST_MAPPINGS:
@@ -109,18 +97,16 @@ class Store:
             while rest and (count := os.preadv(descriptor, [rest], blob.offset + size - len(rest))):
                 rest = rest[count:]
         else:
-            mapping = self._mappings[address] = _Mapping.from_address(address)
-            mapping.address, mapping.size = address, size
             with self._link.lock:
-                _mapped[address] = self._ledger.adopt(blob.id)
-            whole = mapping.view(size)
+                whole = _adopt_mapping(address, size, self._ledger.adopt(blob.id))
         return [whole[start : start + length] for start, length in zip(starts, blob.sizes, strict=False)]
 
     def detach_arrays(self) -> None:
         """Give this process its own copy of each mapped page, because a node that lives on will reuse the space."""
-        for mapping in list(self._mappings.values()):
-            firsts = mapping.view(mapping.size)[:: mmap.PAGESIZE]
-            firsts[:] = firsts.tobytes()
+        for mapping, size, blob in list(_mapped.values()):
+            if (memory := mapping()) is not None and self._ledger.find(blob._id) is blob:
+                firsts = memory.view(size)[:: mmap.PAGESIZE]
+                firsts[:] = firsts.tobytes()
 
     def close(self) -> None:
         """Arrays that are still alive stay valid."""
@@ -135,7 +121,7 @@ _forking = threading.local()
 
 
 def _before_fork() -> None:
-    _forking.pins = (list(_mapped.values()), *os.pipe()) if _mapped else None
+    _forking.pins = ([blob for _, _, blob in list(_mapped.values())], *os.pipe()) if _mapped else None
 
 
 def _after_fork_in_parent() -> None:

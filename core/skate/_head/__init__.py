@@ -1,1 +1,1 @@
-"""What a cluster has once: its tables of jobs, names and keys."""
+"""What a cluster has once: its tables of nodes, names, keys and placement groups, and the global scheduler."""

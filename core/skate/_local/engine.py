@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from skate._definitions import Code, Interface, Routine
 from skate._engine import Args, Context, GroupInfo, Kwargs, NodeInfo
-from skate._head.tables import KeyValues, TableFullError
+from skate._head.tables import KeyValues
 from skate._local import calls
 from skate._local.actors import Actor
 from skate._local.calls import Arguments, Call, in_background
@@ -304,11 +304,11 @@ class LocalEngine:
     # The key-value store
 
     def kv_put(self, key: str, value: bytes, overwrite: bool) -> bool:
-        try:
-            with self._objects.lock:
-                return self._kv.put(key, value, overwrite)
-        except TableFullError as error:
-            raise RaySystemError(str(error)) from None
+        with self._objects.lock:
+            stored = self._kv.put(key, value, overwrite)
+        if not isinstance(stored, bool):
+            raise stored.as_error()
+        return stored
 
     def kv_get(self, key: str) -> bytes | None:
         return self._kv.get(key)

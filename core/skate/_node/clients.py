@@ -38,6 +38,9 @@ class Job:
 
 
 class Client:
+    is_guest = False
+    """It stands for a caller on another node."""
+
     def __init__(self, id: bytes, job: Job, link: Outbox) -> None:
         self.id = id
         self.job = job

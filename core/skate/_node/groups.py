@@ -11,7 +11,7 @@ from skate._node.objects import Objects
 from skate._node.resources import Grant, Pool, describe
 from skate._wire.messages import Amounts, CreateGroup, Failure
 
-_REMOVED_GROUPS_KEPT = 1000
+REMOVED_GROUPS_KEPT = 1000
 
 
 class Group:
@@ -50,7 +50,7 @@ class Groups:
             )
         group = Group(request, creator, now)
         if request.name and self._names.claim(group.job.config.namespace, request.name, group) is not group:
-            return Failure("ValueError", f"A placement group named {request.name!r} exists. Choose another name.")
+            return name_taken(request.name)
         self.live[group.id] = group
         self.pending.setdefault(tuple(request.bundles), OrderedDict())[group.id] = group
         self._objects.create_pinned(group.id, group.job)
@@ -78,7 +78,7 @@ class Groups:
             self._names.release(group.job.config.namespace, group.request.name)
         group.state, group.creator = "REMOVED", None
         self.removed[group.id] = self.live.pop(group.id)
-        if len(self.removed) > _REMOVED_GROUPS_KEPT:
+        if len(self.removed) > REMOVED_GROUPS_KEPT:
             self._objects.unpin([self.removed.popitem(last=False)[0]])
         self.settle(group)
 
@@ -87,6 +87,10 @@ class Groups:
         if group.state == "REMOVED" and not group.tenants:
             while group.grants:
                 group.grants.pop().release()
+
+
+def name_taken(name: str) -> Failure:
+    return Failure("ValueError", f"A placement group named {name!r} exists. Choose another name.")
 
 
 def removal(id: bytes, for_actor: bool = False) -> Failure:

@@ -61,7 +61,7 @@ class Shape(NamedTuple):
         placement, inherited = needs.placement, caller.placement
         if placement is None and needs.follows_parent and inherited is not None and inherited.capture_children:
             placement = Placement(inherited.group, capture_children=True)
-        steering = needs.node, needs.soft, needs.spread, needs.wants_cpus_present
+        steering = needs.node, needs.soft, needs.spread, needs.wants_cpus_present, caller.is_guest
         return cls(caller.job, needs.resources, needs.env, placement, caller.depth + 1, for_actors, *steering)
 
 

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -38,6 +39,9 @@ class Owner(Protocol):
 
     def next_client_id(self) -> bytes: ...
 
+    def prepare(self, flavor: Flavor, then: Callable[[str | None], None]) -> None:
+        """Call `then` once the files that such a worker needs are here, or with why they cannot be."""
+
     def setup_for(self, worker: Worker) -> Setup: ...
 
     def on_messages(self, client: Worker, messages: list[ToNode]) -> None: ...
@@ -61,6 +65,7 @@ class ProcessLauncher:
         self.servers = Servers(loop, store, self._on_news)
         self.processes: dict[bytes, Process] = {}
         self.retired: set[Worker] = set()
+        self._unprepared: dict[bytes, Process] = {}
         self._unspawned: OrderedDict[bytes, Process] = OrderedDict()
         self._in_flight: set[bytes] = set()
         self._forked_at: dict[bytes, float] = {}
@@ -71,9 +76,18 @@ class ProcessLauncher:
         link, channel = Link(self._loop), TaskChannel(self._loop)
         worker = Worker(self._node.next_client_id(), flavor, link, channel)
         channel.put(LogLevels(flavor.job.log_levels))
-        self.processes[worker.id] = self._unspawned[worker.id] = Process(worker, link, channel)
-        self._spawn_more()
+        self.processes[worker.id] = self._unprepared[worker.id] = Process(worker, link, channel)
+        self._node.prepare(flavor, partial(self._on_prepared, worker.id))
         return worker
+
+    def _on_prepared(self, id: bytes, problem: str | None) -> None:
+        if (process := self._unprepared.pop(id, None)) is None:
+            return
+        if problem is None:
+            self._unspawned[id] = process
+            self._spawn_more()
+        else:
+            self._loop.call_soon(partial(self._on_news, Exited(id, problem)))
 
     def retire(self, worker: Worker) -> None:
         if worker.id not in self.processes or worker.is_ending:
@@ -92,7 +106,7 @@ class ProcessLauncher:
         worker.is_ending, process.cause = True, process.cause or cause
         if process.server is not None:
             process.server.link.put(Stop(worker.id))
-        elif self._unspawned.pop(worker.id, None):
+        elif self._unspawned.pop(worker.id, None) or self._unprepared.pop(worker.id, None):
             self._loop.call_soon(partial(self._on_news, Exited(worker.id, "was not needed after all.")))
 
     def tick(self, now: float) -> None:

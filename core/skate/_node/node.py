@@ -7,6 +7,7 @@ import resource
 import shutil
 import socket
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 
@@ -34,7 +35,7 @@ _UNREAD_ERRORS_QUIET_S = 5.0
 class Node:
     """The whole of a private cluster. One of several extends it."""
 
-    def __init__(self, config: NodeConfig) -> None:
+    def __init__(self, config: NodeConfig, is_head: bool = True) -> None:
         self.config = config
         self.relays: dict[Job, Relay] = {}
         self._id = os.urandom(ids.NODE_BYTES)
@@ -50,13 +51,14 @@ class Node:
         self._is_stopping = False
         self.exit_code = 0
 
-        capacity = config.store_bytes or int(self._memory.total * _STORE_SHARE)
-        self._pool = _measure(config, max(0, self._memory.total - capacity))
+        capacity = self._capacity = config.store_bytes or int(self._memory.total * _STORE_SHARE)
+        self._pool = _measure(config, max(0, self._memory.total - capacity), is_head)
         self.core = self._make_core()
         self._store = Store(self.core.objects, self.loop.call_soon, capacity, config.spill_dir, config.spill_quota)
         self._launcher = ProcessLauncher(self, self.loop, self._store.descriptors)
+        self._questions = Questions(self.core, self._store, self._id.hex(), config.address)
         self._handlers = self.core.handlers | {
-            m.Ask: Questions(self.core, self._store, self._id.hex(), config.address).on_ask,
+            m.Ask: self._questions.on_ask,
             m.Imported: lambda client, imported: self._launcher.servers.want(imported.modules),
             m.LogLevels: self._on_log_levels,
         }
@@ -148,6 +150,9 @@ class Node:
     def next_client_id(self) -> bytes:
         return ids.client_id(self._id, next(self._client_numbers))
 
+    def prepare(self, flavor: Flavor, then: Callable[[str | None], None]) -> None:
+        then(None)
+
     def setup_for(self, worker: Worker) -> Setup:
         job, env, gpus, threads = worker.flavor
         return Setup(
@@ -190,10 +195,13 @@ class Node:
         )
 
     def _on_log_levels(self, client: Client, levels: m.LogLevels) -> None:
-        client.job.log_levels = levels.levels
+        self.set_log_levels(client.job, levels.levels)
+
+    def set_log_levels(self, job: Job, levels: dict[str, int]) -> None:
+        job.log_levels = levels
         for process in self._launcher.processes.values():
-            if process.worker.job is client.job:
-                process.channel.put(levels)
+            if process.worker.job is job:
+                process.channel.put(m.LogLevels(levels))
 
     def _on_unread_error(self, job: Job, failure: m.Failure) -> None:
         if failure.on_purpose or os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") == "1":
@@ -224,7 +232,7 @@ class Node:
                 self._victim = victim if victim is not None and victim.is_ending else None
 
 
-def _measure(config: NodeConfig, memory: int) -> Pool:
+def _measure(config: NodeConfig, memory: int, is_head: bool) -> Pool:
     gpus, model = machine.find_gpus(config.num_gpus)
     amounts = {
         "CPU": machine.cpu_count() if config.num_cpus is None else config.num_cpus,
@@ -232,7 +240,7 @@ def _measure(config: NodeConfig, memory: int) -> Pool:
         "memory": memory if config.memory is None else config.memory,
         **({f"accelerator_type:{model}": 1} if model else {}),
         f"node:{config.address}": 1,
-        "node:__internal_head__": 1,
+        "node:__internal_head__": int(is_head),
         **config.resources,
     }
     total = {name: round(amount * m.UNITS) for name, amount in amounts.items() if amount}

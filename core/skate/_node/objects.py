@@ -111,10 +111,15 @@ class Objects:
             if (entry := self.entries.get(id)) is not None and entry.dependents:
                 entry.dependents.pop(task.id, None)
 
-    def payload(self, id: bytes) -> Payload:
+    def stored(self, id: bytes) -> Payload:
         """The value of an object that has resolved."""
         entry = self.entries.get(id)
         return lost(id) if entry is None or entry.payload is None else entry.payload
+
+    def payload(self, id: bytes) -> Payload:
+        """The same, for a client."""
+        payload = self.stored(id)
+        return payload if type(payload) is bytes else self.readable(payload)
 
     def is_here(self, payload: Payload) -> bool:
         """Whether this node's clients can read it."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import socket
 from typing import Any
 
-from skate._head.tables import KeyValues, TableFullError
+from skate._head.tables import KeyValues
 from skate._node.actors import Actor
 from skate._node.clients import Client
 from skate._node.core import Core
 from skate._node.groups import Group
+from skate._node.resources import in_units
 from skate._node.store import Store
 from skate._wire import messages as m
 
@@ -26,8 +27,7 @@ class Questions:
             return
         if not isinstance(ask.question, m.Watch):
             self._core.settle()  # the answer reflects what the client sent before it
-        answer = self._answer(client, ask.question)
-        client.link.put(m.Reply(ask.number, None, answer) if type(answer) is m.Failure else m.Reply(ask.number, answer))
+        client.link.put(m.Reply.of(ask.number, self._answer(client, ask.question)))
 
     def _answer(self, client: Client, question: m.Question) -> Any:
         core = self._core
@@ -58,37 +58,24 @@ class Questions:
                 return [] if group is None else [self._describe(group)]
             case m.ListNodes():
                 return [self._describe_node()]
-            case m.KvPut(key, value, overwrite):
-                try:
-                    return self._key_values.put(key, value, overwrite)
-                except TableFullError as error:
-                    return m.Failure("RaySystemError", str(error))
-            case m.KvGet(key):
-                return self._key_values.get(key)
-            case m.KvDelete(key):
-                return self._key_values.delete(key)
-            case m.KvKeys(prefix):
-                return self._key_values.keys(prefix)
+            case m.KvPut() | m.KvGet() | m.KvDelete() | m.KvKeys():
+                return self._key_values.answer(question)
         return None
 
     def _describe(self, group: Group) -> tuple[Any, ...]:
         """The fields of a `GroupInfo`."""
         request = group.request
-        bundles = [_in_units(dict(bundle)) for bundle in request.bundles]
+        bundles = [in_units(dict(bundle)) for bundle in request.bundles]
         nodes = [self._node_id] * len(group.pools)
         return group.id, request.name, group.job.config.namespace, bundles, request.strategy, group.state, nodes
 
     def _describe_node(self) -> tuple[Any, ...]:
         """The fields of a `NodeInfo`."""
         pool, arena = self._core.pool, self._store.arena.allocator
-        total = _in_units(pool.total | {"object_store_memory": arena.capacity * m.UNITS})
-        free = _in_units(pool.free | {"object_store_memory": (arena.capacity - arena.used) * m.UNITS})
+        total = in_units(pool.total | {"object_store_memory": arena.capacity * m.UNITS})
+        free = in_units(pool.free | {"object_store_memory": (arena.capacity - arena.used) * m.UNITS})
         return self._node_id, True, self._address, socket.gethostname(), total, free
 
 
 def _handle(actor: Actor) -> tuple[bytes, bytes]:
     return actor.id, actor.spec.interface
-
-
-def _in_units(amounts: dict[str, int]) -> dict[str, float]:
-    return {name: amount / m.UNITS for name, amount in amounts.items() if amount > 0}

@@ -100,3 +100,7 @@ class Pool:
 def describe(amounts: Iterable[tuple[str, int]]) -> str:
     parts = (f"{name}: {amount / UNITS:.15g}" for name, amount in amounts if not name.startswith("node:__"))
     return "{" + ", ".join(parts) + "}"
+
+
+def in_units(amounts: Mapping[str, int]) -> dict[str, float]:
+    return {name: amount / UNITS for name, amount in amounts.items() if amount > 0}

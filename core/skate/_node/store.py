@@ -26,10 +26,17 @@ _SPILL_EXTENT = 2**62
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 
 
+class Place(NamedTuple):
+    on_disk: bool
+    offset: int
+    may_map: bool
+    free: Callable[[], object]
+
+
 class Request(NamedTuple):
-    allocate: Allocate
-    client: Client
-    number: int
+    size: int
+    then: Callable[[Place | Failure], None]
+    client: Client | None
     deadline: float
 
 
@@ -59,29 +66,40 @@ class Store:
         quota = _SPILL_EXTENT if spill_quota is None else spill_quota
         self.spill = Region(_unnamed_file(spill_dir), Allocator(quota, _SPILL_EXTENT))
         self.descriptors = arena, self.spill.descriptor
+        self.on_shortage: Callable[[], object] = lambda: None
+        """Frees what is kept only in case it is wanted again."""
         self._waiting: list[Request] = []
         self._last_used = 0.0
 
     def allocate(self, allocate: Allocate, client: Client, number: int, now: float) -> None:
-        """Answer with the span's place, at once if there is room, or else when there is, for a while."""
+        def answer(place: Place | Failure) -> None:
+            if isinstance(place, Place):
+                self._objects.create(allocate.id, client).on_free = place.free
+            client.link.put(Reply.of(number, place[:3] if isinstance(place, Place) else place))
+
+        self.reserve(allocate.size, answer, now, client)
+
+    def reserve(
+        self, size: int, then: Callable[[Place | Failure], None], now: float, client: Client | None = None
+    ) -> None:
+        """Find a span at once if there is room, or else when there is, for a while."""
         self._last_used = now
-        could_fit = in_pages(allocate.size) <= max(self.arena.allocator.capacity, self.spill.allocator.capacity)
-        request = Request(allocate, client, number, now + _PATIENCE_S if could_fit else now)
+        could_fit = in_pages(size) <= max(self.arena.allocator.capacity, self.spill.allocator.capacity)
+        request = Request(size, then, client, now + _PATIENCE_S if could_fit else now)
         if not self._answer(request, now):
             self._waiting.append(request)
 
     def _answer(self, request: Request, now: float) -> bool:
-        size = in_pages(request.allocate.size)
+        size = in_pages(request.size)
+        if self.arena.allocator.used + size > self.arena.allocator.capacity:
+            self.on_shortage()
         for region in (self.arena, self.spill):
             allocator = region.allocator
             if (found := allocator.allocate(size)) is not None:
                 offset, is_warm = found
-                self._objects.create(request.allocate.id, request.client).on_free = partial(
-                    allocator.free, offset, size
-                )
                 # A mapping is the faster way into pages that exist. Elsewhere it would turn a full disk into SIGBUS.
                 may_map = is_warm and region is self.arena and self._is_memory
-                request.client.link.put(Reply(request.number, (region is self.spill, offset, may_map)))
+                request.then(Place(region is self.spill, offset, may_map, partial(allocator.free, offset, size)))
                 if allocator.used + allocator.warm.bytes > allocator.capacity:
                     self._cool(region)
                 return True
@@ -89,11 +107,11 @@ class Store:
             return False
         arena, spill = self.arena.allocator, self.spill.allocator
         text = (
-            f"Cannot store {request.allocate.size:,} bytes: live objects hold {arena.used:,} of {arena.capacity:,} in "
+            f"Cannot store {request.size:,} bytes: live objects hold {arena.used:,} of {arena.capacity:,} in "
             f"shared memory, and {spill.used:,} of the spill quota of {spill.capacity:,}. Drop refs and arrays that "
             "are no longer needed, or raise object_store_memory or object_spilling_quota in skate.init()."
         )
-        request.client.link.put(Reply(request.number, None, Failure("ObjectStoreFullError", text)))
+        request.then(Failure("ObjectStoreFullError", text))
         return True
 
     def forget(self, client: Client) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from skate._node.clients import Client, Worker
+from skate._node.clients import Client, Outbox, Worker
 from skate._node.objects import Objects
 from skate._wire import limits
 from skate._wire.ids import item_id, result_ids
@@ -145,7 +145,7 @@ class Tasks:
             task.venue.expect(task)
             return
         for id in task.inputs:
-            if type(payload := self.objects.payload(id)) is Failure:
+            if type(payload := self.objects.stored(id)) is Failure:
                 self.objects.mark_seen(task.inputs)
                 self.abort(task, payload)
                 return
@@ -216,12 +216,16 @@ class Tasks:
 
     def on_yield(self, worker: Worker, item: Yield) -> None:
         task = worker.queue.get(item.task)
-        if task is None or task.stream is None or task.is_cancelled:
+        if task is not None:
+            self.take_item(task, item, worker.link)
+
+    def take_item(self, task: Task, item: Yield, source: Outbox) -> None:
+        if task.stream is None or task.is_cancelled:
             return
         if item.index == task.stream.yielded:
             self._publish(task, task.stream, item.value)
         elif task.work.backpressure:  # a retry is catching up with what the last attempt yielded
-            worker.link.put(Consumed(task.id, task.stream.consumed))
+            source.put(Consumed(task.id, task.stream.consumed))
 
     def _publish(self, task: Task, stream: Stream, payload: Value | Failure) -> None:
         id = item_id(task.id, stream.yielded)

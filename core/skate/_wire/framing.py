@@ -24,7 +24,7 @@ def _plain(value: object) -> str:
     return str.__str__(value)
 
 
-_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
 class FrameError(ValueError):
@@ -32,7 +32,7 @@ class FrameError(ValueError):
 
 
 def frame(messages: Sequence[object]) -> bytes:
-    body = _encode(messages)
+    body = encode(messages)
     if len(body) > FRAME_BYTES:
         raise FrameError(
             f"A message of {len(body):,} bytes is over the limit of {FRAME_BYTES:,}. "

@@ -47,6 +47,16 @@ def constructor_id(actor: bytes) -> bytes:
     return actor + b"+"
 
 
+def stay_id(actor: bytes) -> bytes:
+    """The task, at the actor's own node, that lasts for as long as some node has the actor."""
+    return actor + b"^"
+
+
 def death_id(actor: bytes) -> bytes:
     """The object that resolves when the actor dies. Unlike the actor's own id, it does not keep the actor alive."""
     return actor + b"-"
+
+
+def is_death_id(id: bytes) -> bool:
+    """Other ids have an even length."""
+    return len(id) % 2 == 1 and id.endswith(b"-")

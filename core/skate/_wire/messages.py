@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
 from skate import exceptions
 from skate._wire import limits
+from skate._wire.ids import node_of
 
 STREAMING = -1
 """`Work.returns` for a generator whose items are published one by one."""
@@ -15,6 +17,7 @@ STREAMING = -1
 UNITS = 10_000
 """Resources are counted in whole ten-thousandths, so that fractions add up exactly."""
 
+_ALIGNMENT = 64
 _BUILT_IN_ERRORS = {"ValueError": ValueError, "ConnectionError": ConnectionError}
 
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -40,7 +43,19 @@ class Blob(Key, frozen=True):
     offset: Count
     sizes: tuple[Count, ...]
     home: bytes = b""
-    """The node to copy it from, once the one that its id names has died."""
+    """The node where the span is, if that is not the one that its id names."""
+
+    def node(self) -> bytes:
+        return self.home or node_of(self.id)
+
+
+def starts_of(sizes: Sequence[int]) -> list[int]:
+    """Where each part of a blob begins, and lastly where it ends."""
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
+    starts[-1] = starts[-2] + sizes[-1]
+    return starts
 
 
 class Parcel(Message):
@@ -76,6 +91,12 @@ def refs_in(payload: Payload | None) -> list[bytes]:
     if isinstance(payload, Failure):
         payload = payload.cause
     return payload.refs if isinstance(payload, Parcel) else []
+
+
+def blob_in(payload: Payload | None) -> Blob | None:
+    if isinstance(payload, Failure):
+        payload = payload.cause
+    return payload.data if isinstance(payload, Parcel) and isinstance(payload.data, Blob) else None
 
 
 # Descriptions of work
@@ -420,6 +441,10 @@ class Reply(Message):
     number: int
     value: Any
     failure: Failure | None = None
+
+    @staticmethod
+    def of(number: int, answer: object) -> Reply:
+        return Reply(number, None, answer) if type(answer) is Failure else Reply(number, answer)
 
 
 class Interrupt(Message):
