@@ -15,7 +15,7 @@ import psutil
 
 from support import until
 
-PROGRAMS = ("unshare", "nsenter", "ip", "ss", "mount")
+PROGRAMS = ("unshare", "nsenter", "ip", "ss", "tc", "mount")
 TOKEN = "the-token-of-this-test-network"
 HEAD_PORT = 6379
 
@@ -128,7 +128,7 @@ class Machine:
     def power_off(self):
         """Every process ends at once."""
         if self._power.returncode is None:
-            self.init.kill()
+            self._power.stdin.close()
             for process in (*self._spawned, self._power):
                 process.wait(30)
 
@@ -162,6 +162,13 @@ class Network:
         self._configure(f"link set to-{machine.name} nomaster")
         yield
         self._configure(f"link set to-{machine.name} master switch")
+
+    @contextlib.contextmanager
+    def mute(self, machine):
+        """It still hears the others, but what it sends vanishes."""
+        machine.run("tc", "qdisc", "add", "dev", "eth0", "root", "pfifo", "limit", "0")
+        yield
+        machine.run("tc", "qdisc", "delete", "dev", "eth0", "root")
 
     def keep_apart(self, *machines):
         """They reach all others, but not each other."""

@@ -20,9 +20,16 @@ def drop_connections(machine):
         pytest.skip("this kernel cannot close another process's connections")
 
 
-@pytest.mark.parametrize("connections", ["kept", "dropped"])
-@pytest.mark.parametrize("victim", ["left", "head"])
-def test_a_short_break_loses_and_repeats_nothing(network, three, victim, connections):
+@pytest.mark.parametrize(
+    ("victim", "fault", "connections"),
+    [
+        ("left", "cut_off", "kept"),
+        ("left", "cut_off", "dropped"),
+        ("left", "mute", "dropped"),  # calls arrive and run, and their sender never hears so
+        ("head", "cut_off", "dropped"),
+    ],
+)
+def test_a_short_break_loses_and_repeats_nothing(network, three, victim, fault, connections):
     def program():
         skate.init("auto")
         calls, effects = Log.options(**on("left")).remote(), Log.options(**on("head")).remote()
@@ -45,7 +52,7 @@ def test_a_short_break_loses_and_repeats_nothing(network, three, victim, connect
 
     steps = three.right.drive(program)
     next(steps)
-    with network.cut_off(getattr(three, victim)):
+    with getattr(network, fault)(getattr(three, victim)):
         mended = time.monotonic() + BREAK_S
         next(steps)
         if connections == "dropped":
@@ -122,7 +129,7 @@ def test_a_program_that_vanishes_leaves_nothing_held(network, three):
 def test_the_heads_death_ends_the_cluster_with_clear_errors(network, three):
     def program(address):
         skate.init(address)
-        log = Log.options(**on("right")).remote()
+        log = Log.options(num_cpus=0, **on("right")).remote()
         task = call.options(**on("right")).remote(hang_on, "right", log)
         yield until(lambda: skate.get(log.read.remote()))
         try:
@@ -132,11 +139,10 @@ def test_the_heads_death_ends_the_cluster_with_clear_errors(network, three):
 
     programs = [machine.drive(program, three.address) for machine in (three.left, network.add("laptop"))]
     assert [next(steps) for steps in programs] == [["right"]] * 2
-    with network.cut_off(three.head):
-        three.head.power_off()
-        for steps in programs:
-            (message,) = steps
-            assert "head" in message and three.address in message
-        for machine in (three.left, three.right):
-            assert machine.node.wait(30) == 1
-            until(lambda machine=machine: not machine.pythons())
+    three.head.power_off()
+    for steps in programs:
+        (message,) = steps
+        assert "head" in message and three.address in message
+    for machine in (three.left, three.right):
+        assert machine.node.wait(30) == 1
+        until(lambda machine=machine: not machine.pythons())

@@ -77,14 +77,15 @@ def start_node(
     from skate._cluster.records import Record
 
     with starting("skate._node.cluster.main", options, dies_with_caller) as (process, connection, config), connection:
+        answers: list[Refusal | bytes] = []
         with contextlib.suppress(ConnectionError):
             connection.sendall(frame([config, membership]))
-            for answers in Decoder[Refusal | bytes](Refusal | bytes).batches(connection.fileno()):
-                for answer in answers:
-                    if isinstance(answer, Refusal):
-                        raise Failure(answer.kind, answer.text).as_error()
-                    return process, Record.loads(answer)
-        raise ended_early(config.session_dir)
+            answers = next(filter(None, Decoder[Refusal | bytes](Refusal | bytes).batches(connection.fileno())), [])
+        if not answers:
+            raise ended_early(config.session_dir)
+        if isinstance(answers[0], Refusal):
+            raise Failure(answers[0].kind, answers[0].text).as_error()
+        return process, Record.loads(answers[0])
 
 
 def has_started_nodes() -> bool:
