@@ -129,6 +129,13 @@ def test_with_no_cluster_a_temporary_one_runs_the_job_even_without_the_extra(tmp
     assert "temporary" in result.stderr
 
 
+def test_a_temporary_job_reads_its_requirements_where_the_command_was_typed(tmp_path):
+    (tmp_path / "needs.txt").write_text("--no-index\nclick\n")
+    runtime_env = project(tmp_path / "code", words=WORDS) | {"pip": "needs.txt"}
+    result = skate_job("submit", "--runtime-env-json", json.dumps(runtime_env), "python", "words.py", cwd=tmp_path)
+    assert result.stdout == COUNTED
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_temporary_job_ends_with_the_command(number):
     command = [*SKATE, "job", "submit", "sh", "-c", "setsid sleep 600 & echo $!; wait"]

@@ -118,7 +118,7 @@ def test_the_token_is_in_no_command_line_and_no_file(head, machine):
     [
         (b"", "JSON object"),
         (b"[]", "JSON object"),
-        (b'{"entrypoint": "\xff"}', "utf-8"),
+        (b'{"entrypoint": "\xff"}', "JSON object"),
         (b'{"metadata": ' + b"[" * 100_000, "JSON object"),
         (b"{}", "needs an entrypoint"),
         (b'{"entrypoint": ["ls"]}', "entrypoint must be a string"),

@@ -31,8 +31,8 @@ def test_a_ray_program_runs_on_this_cluster_and_its_record_says_so(head, tmp_pat
     source = """
         import os, ray
         context = ray.init()
-        ray.get(ray.remote(lambda: print("in a task")).remote())
         print(ray.get.__module__, context["address"], ray.get_runtime_context().get_job_id(), os.getpid())
+        ray.get(ray.remote(lambda: print("in a task")).remote())
     """
     before = time.time_ns() // 10**6
     id = head.submit("python main.py", runtime_env=project(tmp_path, main=source), metadata={"team": "équipe"})
@@ -79,6 +79,12 @@ def test_the_folder_keeps_its_shape_and_programs_but_not_what_is_ignored(head, t
     (tmp_path / "only/run.sh").chmod(0o755)
     (tmp_path / "only/.gitignore").write_text("*.key")
     assert head.output("only/run.sh", runtime_env={"working_dir": tmp_path, "excludes": ["*.bin"]}) == "run.sh\n"
+
+
+def test_a_file_whose_name_a_zip_file_cannot_hold_is_named(head, tmp_path):
+    (tmp_path / os.fsdecode(b"caf\xe9")).touch()
+    with pytest.raises(ValueError, match="must be valid Unicode, not 'caf"):
+        head.submit("true", runtime_env={"working_dir": tmp_path})
 
 
 def test_a_zip_file_serves_as_the_folder(head, tmp_path):
@@ -227,6 +233,23 @@ def test_the_tail_arrives_while_the_job_runs_and_ends_with_it(head, tmp_path):
 def test_a_long_log_keeps_its_characters_whole_and_survives_bad_bytes(head):
     command = r"""python -c "import sys; sys.stdout.buffer.write('\u20ac'.encode() * 500_000 + b'\xff\0\xe2')" """
     assert head.output(command) == "€" * 500_000 + "\ufffd\0\ufffd"
+
+
+def test_a_detached_actor_outlives_its_job_and_restarts_with_the_jobs_code(head, tmp_path):
+    source = """
+        import ray, helper
+        ray.init(namespace="shop")
+        keeper = ray.remote(helper.Keeper, name="keeper", lifetime="detached", max_restarts=1, max_task_retries=1)
+        ray.get(keeper.remote().read.remote())
+    """
+    helper = "class Keeper:\n    def read(self): return open('main.py').read().count('shop')"
+    head.output("python main.py", runtime_env=project(tmp_path, main=source, helper=helper))
+    with skate.init(head.node.address, namespace="shop"):
+        keeper = skate.get_actor("keeper")
+        assert skate.get(keeper.read.remote()) == 1
+        skate.kill(keeper, no_restart=False)
+        assert skate.get(keeper.read.remote()) == 1
+        skate.kill(keeper)
 
 
 def test_init_gives_the_servers_address(head):

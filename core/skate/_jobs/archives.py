@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
+from skate._checks import is_text
 from skate._wire.limits import PACKAGE_BYTES
 
 ARCHIVE_BYTES = PACKAGE_BYTES
@@ -27,7 +28,8 @@ def pack(folder: Path, target: Path, compression: int) -> None:
     """The same content always gives the same bytes, because no times are recorded."""
     with zipfile.ZipFile(target, "w") as archive:
         for path in sorted(folder.rglob("*")):
-            member = zipfile.ZipInfo(path.relative_to(folder).as_posix() + ("/" if path.is_dir() else ""))
+            is_text("The name of a file to upload", name := path.relative_to(folder).as_posix())
+            member = zipfile.ZipInfo(name + ("/" if path.is_dir() else ""))
             member.external_attr, member.compress_type = path.stat().st_mode << 16, compression
             with archive.open(member, "w") as packed:
                 if path.is_file():

@@ -44,7 +44,7 @@ class Log:
         has_ended = self._has_ended()  # asked first, or the job's last words could come in between
         try:
             with open(self._path, "rb") as file:
-                file.seek(offset)
+                file.seek(min(offset, os.fstat(file.fileno()).st_size))
                 data = file.read(_PAGE_BYTES)
         except FileNotFoundError:  # the job has not begun, or has been deleted
             data = b""

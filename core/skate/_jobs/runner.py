@@ -84,6 +84,8 @@ def run(head: Record, submission: Submission, log: BinaryIO, tell: Callable[[Eve
     try:
         with skate.init(head.address, runtime_env=runtime_env, log_to_driver=False):
             return _supervise(head, submission, log, tell)
+    except BrokenPipeError:  # whoever read the output has gone
+        raise
     except (NodeDiedError, ConnectionError):
         return HEAD_STOPPED
     except (RuntimeEnvSetupError, ValueError) as error:

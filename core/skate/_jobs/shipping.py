@@ -20,8 +20,12 @@ from skate._jobs.submission import UPLOADED, is_upload, map_packages
 def ship(runtime_env: dict[str, Any], connection: Connection) -> dict[str, Any]:
     """Return the `runtime_env` as the head takes it, with nothing in it that only this machine could read."""
     excludes = runtime_env.get("excludes", ())
-    listed = {key: list(_requirements(runtime_env[key])) for key in ("pip", "uv") if key in runtime_env}
-    return map_packages(runtime_env | listed, lambda key, source: _upload(key, source, excludes, connection))
+    return map_packages(list_requirements(runtime_env), lambda key, source: _upload(key, source, excludes, connection))
+
+
+def list_requirements(runtime_env: dict[str, Any]) -> dict[str, Any]:
+    """A job runs in another folder, where the name of a requirements file would mean something else."""
+    return runtime_env | {key: list(_requirements(runtime_env[key])) for key in ("pip", "uv") if key in runtime_env}
 
 
 def _upload(key: str, source: Any, excludes: Sequence[str], connection: Connection) -> str:

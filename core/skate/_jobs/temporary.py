@@ -9,6 +9,7 @@ import skate
 from skate._cluster.launch import start_node
 from skate._cluster.tokens import new_token
 from skate._jobs import runner
+from skate._jobs.shipping import list_requirements
 from skate._jobs.submission import Submission
 from skate._options import Options
 from skate._wire.launch import Membership
@@ -16,6 +17,7 @@ from skate._wire.launch import Membership
 
 def run_alone(submission: Submission) -> runner.Ended:
     """The job's output goes to this process's own."""
+    submission.runtime_env = list_requirements(submission.runtime_env)
     os.environ["SKATE_AUTH_TOKEN"] = token = new_token()  # for a driver that cannot find the head by its record
     process, head = start_node({}, Membership(token, None, ("127.0.0.1", 0), 0, os.getpid()))
     try:
