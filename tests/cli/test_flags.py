@@ -45,6 +45,7 @@ def test_a_misused_flag_is_named(shell, arguments, complaint):
         ("start --address=127.0.0.1:1", "skate get-auth-token"),
         ("start --head --node-ip-address=0.0.0.0", "Give one of its own"),
         ("start --head --node-ip-address=127.0.0.1 --temp-dir=/dev/null/x", "--temp-dir"),
+        ("start --head --node-ip-address=127.0.0.1 --object-spilling-directory=/dev/null/x", "Cannot spill"),
         ("status", "skate start --head"),
     ],
 )

@@ -170,6 +170,10 @@ class Network:
         yield
         machine.run("tc", "qdisc", "delete", "dev", "eth0", "root")
 
+    def slow_down(self, machine, rate):
+        """What is sent to it queues, for up to half a second."""
+        self._switch.run("tc", *f"qdisc add dev to-{machine.name} root tbf rate {rate} burst 64k latency 500ms".split())
+
     def keep_apart(self, *machines):
         """They reach all others, but not each other."""
         for machine in machines:

@@ -112,6 +112,22 @@ def test_nodes_that_lose_each_other_carry_on_through_the_head(network, three):
     assert next(steps) == (list(range(101, 201)), ["head", "left", "right"])
 
 
+def test_a_transfer_that_fills_a_slow_link_is_not_taken_for_a_death(network, three):
+    def program():
+        skate.init("auto")
+        log, array = Log.options(**on("head")).remote(), call.options(**on("head")).remote(noise, 1)
+        fetched, calls = array.future(), 0
+        while not fetched.done():
+            calls = skate.get(log.add.remote(None), timeout=DECLARED_DEAD_S / 2)
+        assert digest(fetched.result()) == digest(noise(1))
+        yield calls, living()
+
+    network.slow_down(three.left, "16mbit")  # the array takes 13 s, and a node is dead after 8 s of silence
+    calls, alive = next(three.left.drive(program))
+    assert calls > 5
+    assert alive == ["head", "left", "right"]
+
+
 def test_a_program_that_vanishes_leaves_nothing_held(network, three):
     def program(address):
         skate.init(address)

@@ -106,7 +106,10 @@ def _node_config(options: Mapping[str, Any], folder: str) -> NodeConfig:
         return int(options[name]) if name in options else None
 
     spill_dir = os.path.abspath(options.get("object_spilling_directory", folder))
-    os.makedirs(spill_dir, exist_ok=True)
+    try:
+        os.makedirs(spill_dir, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"Cannot spill objects to {spill_dir}: {error.strerror}. Choose another directory.") from None
     return NodeConfig(
         session_dir=folder,
         address=options.get("_node_ip_address", "127.0.0.1"),
