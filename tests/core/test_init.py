@@ -144,10 +144,13 @@ def test_options_for_parts_that_skate_lacks_are_accepted(start, tmp_path):
 
 
 def test_address_of_no_cluster_is_an_error_unless_local_overrides_it(start, monkeypatch):
-    with pytest.raises(ConnectionError):
-        start(address="auto")
+    with pytest.raises(ConnectionError, match="found no cluster"):
+        skate.init(address="auto")
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
-    with pytest.raises(ConnectionError, match=r"127\.0\.0\.1:1"):
+    monkeypatch.setenv("SKATE_AUTH_TOKEN", "x" * 32)
+    with pytest.raises(ConnectionError, match=r"No Skate head answered at 127\.0\.0\.1:1"):
+        skate.init()
+    with pytest.raises(ValueError, match="num_cpus describes a new cluster"):
         start()
     assert not skate.is_initialized()
     start(address="local")

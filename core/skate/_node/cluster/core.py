@@ -26,7 +26,6 @@ from skate._wire import messages as m
 from skate._wire import peers as p
 from skate._wire.launch import JobConfig
 
-_LOAD_PAUSE_S = 0.05
 _TICKS_BETWEEN_SWEEPS = 50
 
 
@@ -62,7 +61,6 @@ class ClusterCore(Core):
         self.store_used: Callable[[], int] = lambda: 0
         self.on_departure: list[Callable[[Peer, str], object]] = []
         self._load: p.Load | None = None
-        self._load_due = 0.0
         self._ticks = 0
 
         self.handlers |= {
@@ -122,8 +120,6 @@ class ClusterCore(Core):
         while True:
             super().settle()
             self.dispatcher.pump(self.now)
-            if self.now >= self._load_due:
-                self.report_load()
             if me not in unsent:
                 return
             self.on_packet(me, me.take_packet())
@@ -131,6 +127,7 @@ class ClusterCore(Core):
     def tick(self) -> None:
         for part in (self.objects, self.groups, self.dispatcher, self.guests):
             part.tick(self.now)
+        self.report_load()  # on a tick, and not after each task, it seldom catches the gap before the next one
         super().tick()
         self._ticks += 1
         if self._ticks % _TICKS_BETWEEN_SWEEPS == 0:
@@ -146,7 +143,6 @@ class ClusterCore(Core):
                 for name, amount in lease.grant.amounts:
                     attainable[name] += amount
         self._load = p.Load(dict(pool.free), dict(pool.free_gpus), attainable, used)
-        self._load_due = self.now + _LOAD_PAUSE_S
         self.peers.head.put(self._load)
 
     def _ask_for_room(self, want: p.Want, then: Callable[[Places], None]) -> None:

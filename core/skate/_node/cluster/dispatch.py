@@ -134,7 +134,7 @@ class Dispatcher:
             way[0].narrow(way[1])
         if task.is_cancelled:
             self._tasks.finish(task, [])
-        elif to in self._peers.members and not (to == self._peers.id and task.place.lane.is_home):
+        elif to in self._peers.members:
             self._send(task, self._peers.get(to))
         else:
             self.readmit(task)

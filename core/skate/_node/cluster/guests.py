@@ -112,7 +112,7 @@ class Guests:
         before, self._newest = self._newest, {}
         for lane in self._core.scheduler.waiting.firsts():
             shape = lane.shape
-            if not shape.is_guest or not lane.queue or is_tied(shape):
+            if not shape.is_guest or not lane.queue or is_tied(shape, self._peers.id):
                 continue
             self._newest[lane] = next(reversed(lane.queue))
             pace = self._paces.setdefault(lane, Pace())

@@ -28,9 +28,9 @@ def could_hold(member: Member, resources: Amounts, needs_cpus: bool) -> bool:
     return Pool(member.total, dict.fromkeys(member.gpus, UNITS)).room_for(resources) > 0
 
 
-def is_tied(shape: Shape) -> bool:
-    """Whether it has only one place to run, so long as that exists."""
-    return shape.node is not None or (shape.placement is not None and shape.placement.bundle >= 0)
+def is_tied(shape: Shape, node: bytes) -> bool:
+    """Whether it may not leave this node for one with more room."""
+    return shape.node == node.hex() or (shape.placement is not None and shape.placement.bundle >= 0)
 
 
 class Targets:
