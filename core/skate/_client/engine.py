@@ -163,7 +163,11 @@ class ClientEngine(ClusterCalls):
         if unwatched := [ref for ref in refs if not (ref._watched or ref._state) or ref._engine is not self]:
             if stale := next((ref for ref in unwatched if ref._engine is not self), None):
                 raise _stale(stale)
-            link.ask(m.Watch([ref._id for ref in unwatched]))
+            watch = m.Watch([ref._id for ref in unwatched])
+            if timeout is None and unwatched[0]._id.startswith(self.welcome.client):
+                link.send(m.Ask(m.NO_REPLY, watch))  # had its own result been ready here, it would have been told
+            else:
+                link.ask(watch)
             for ref in unwatched:
                 ref._watched = True
             if sum(ref._state is None for ref in refs) <= spare:
@@ -184,7 +188,7 @@ class ClientEngine(ClusterCalls):
         if ref._state is None and self.link.end is not None:
             self._fail_all(self.link.end)
         if ref._state is None and not ref._watched:
-            self.link.send(m.Ask(0, m.Watch([ref._id])))
+            self.link.send(m.Ask(m.NO_REPLY, m.Watch([ref._id])))
             ref._watched = True
         end_waiting = self.begin_waiting() if ref._state is None else None
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import selectors
 import socket
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -15,12 +16,14 @@ from skate._wire.framing import READ_BYTES, Decoder, frames
 from skate._wire.launch import TICKET_BYTES
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+_BRISK_S, _AWAKE_S = 0.001, 0.0004
 
 
 class Loop:
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         self.unsent: list[Link] = []
+        self._is_brisk = False
         self._calls: deque[Callable[[], object]] = deque()
         self._waker, self._woken = socket.socketpair()
         self._waker.setblocking(False)
@@ -39,6 +42,22 @@ class Loop:
 
     def poll(self, timeout: float) -> None:
         for key, events in self.selector.select(timeout):
+            key.data(events)
+
+    def poll_eagerly(self, timeout: float) -> None:
+        """During a brisk exchange, stay awake briefly for the next message: waking a core costs more than a call.
+
+        Any other thread that wants the core meanwhile gets it.
+        """
+        select, began = self.selector.select, time.monotonic()
+        awake_until = began + min(timeout, _AWAKE_S) if self._is_brisk else began
+        ready = None
+        while not ready and time.monotonic() < awake_until:
+            os.sched_yield()
+            ready = select(0)
+        ready = ready or select(timeout)
+        self._is_brisk = bool(ready) and time.monotonic() - began < _BRISK_S
+        for key, events in ready:
             key.data(events)
 
     def flush(self) -> None:

@@ -86,11 +86,11 @@ class Node:
 
     def run(self, parent: int | None) -> None:
         self._memory.start()
-        loop, core = self.loop, self.core
+        core = self.core
         throttle = core.scheduler.throttle
         core.now = next_tick = time.monotonic()
         while not self._is_stopping:
-            loop.poll(min(next_tick, throttle.wake_at) - core.now if self._flush() else 0)
+            self._exchange(min(next_tick, throttle.wake_at) - core.now)
             now = core.now = time.monotonic()
             if now >= next_tick:
                 next_tick = now + _TICK_S
@@ -103,10 +103,10 @@ class Node:
                 core.settle()
         self._shut_down()
 
-    def _flush(self) -> bool:
-        """Send what has been decided, and return whether there is nothing more to do for now."""
+    def _exchange(self, timeout: float) -> None:
+        """Send what has been decided, and handle what comes next."""
         self.loop.flush()
-        return True
+        self.loop.poll(timeout)
 
     def stop(self) -> None:
         self._is_stopping = True

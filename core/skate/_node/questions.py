@@ -27,7 +27,9 @@ class Questions:
             return
         if not isinstance(ask.question, m.Watch):
             self._core.settle()  # the answer reflects what the client sent before it
-        client.link.put(m.Reply.of(ask.number, self._answer(client, ask.question)))
+        answer = self._answer(client, ask.question)
+        if ask.number != m.NO_REPLY:
+            client.link.put(m.Reply.of(ask.number, answer))
 
     def _answer(self, client: Client, question: m.Question) -> Any:
         core = self._core

@@ -389,8 +389,12 @@ Question: TypeAlias = (
 )
 
 
+NO_REPLY = 0
+
+
 class Ask(Message):
     number: int
+    """That of its `Reply`, or `NO_REPLY`."""
     question: Question
 
 

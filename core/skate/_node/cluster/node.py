@@ -21,8 +21,9 @@ from skate._node.cluster.output import RemoteSink
 from skate._node.cluster.packages import Packages
 from skate._node.cluster.peers import Peer
 from skate._node.cluster.sockets import Sockets
+from skate._node.cluster.sources import Sources
 from skate._node.cluster.transfers import Transfers
-from skate._node.cluster.transport import HEADER, SILENCE_S, Transport
+from skate._node.cluster.transport import SILENCE_S, Transport
 from skate._node.logs import Relay
 from skate._node.loop import Link
 from skate._node.node import Node
@@ -58,7 +59,7 @@ class ClusterNode(Node):
         core.on_departure.append(self._on_departure)
         core.peer_handlers |= {
             p.Admitted: partial(self._on_admitted, core.peer_handlers[p.Admitted]),
-            p.Read: self._on_read,
+            p.Read: Sources(self.loop, core.objects, self._store, self._packages, self._transport).on_read,
             p.Unreadable: lambda peer, news: self._transfers.on_unreadable(news.transfer),
             p.Printed: self._on_printed,
             p.Shown: self._on_shown,
@@ -175,10 +176,15 @@ class ClusterNode(Node):
 
     # The loop
 
-    def _flush(self) -> bool:
+    def _exchange(self, timeout: float) -> None:
         self._transport.flush(self.core.now)
         self.loop.flush()
-        return not self._transport.sockets.read_touched()
+        if self._transport.sockets.read_touched():
+            self.loop.poll(0)
+        elif self._pool.free.get("CPU", m.UNITS) >= m.UNITS:
+            self.loop.poll_eagerly(timeout)
+        else:
+            self.loop.poll(timeout)
 
     def _tick(self, now: float) -> None:
         super()._tick(now)
@@ -269,7 +275,8 @@ class ClusterNode(Node):
 
     def _on_ask(self, client: Client, ask: m.Ask) -> None:
         def answer(value: object) -> None:
-            client.link.put(m.Reply.of(ask.number, value))
+            if ask.number != m.NO_REPLY:
+                client.link.put(m.Reply.of(ask.number, value))
 
         if isinstance(ask.question, m.Allocate):
             self._questions.on_ask(client, ask)
@@ -288,19 +295,3 @@ class ClusterNode(Node):
 
     def on_chunk(self, transfer: int, start: int, data: memoryview) -> None:
         self._transfers.on_chunk(transfer, start, data)
-
-    def _on_read(self, peer: Peer, read: p.Read) -> None:
-        frame, source = bytearray(HEADER.size + read.size), read.source
-        body = memoryview(frame)[HEADER.size :]
-        try:
-            if isinstance(source, str):
-                with open(self._packages.archive(source), "rb") as archive:
-                    os.preadv(archive.fileno(), [body], read.start)
-            elif self.core.objects.has_span(source):
-                os.preadv(self._store.descriptors[source.on_disk], [body], source.offset + read.start)
-            else:
-                raise FileNotFoundError
-        except OSError:
-            peer.put(p.Unreadable(read.transfer))
-        else:
-            self._transport.send_chunk(peer.id, read.transfer, read.start, frame)

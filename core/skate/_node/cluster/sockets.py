@@ -15,6 +15,7 @@ from zmq.utils import z85
 from skate._node.loop import Loop
 
 Socket = zmq.Socket[bytes]
+Data = bytes | memoryview
 
 _FRAMES_A_TURN = 16
 _LARGEST_FRAME = 2**31
@@ -45,7 +46,7 @@ class Sockets:
         socket.tcp_maxrt, socket.connect_timeout = 2000, 1000
         return socket
 
-    def listen(self, host: str, port: int, on_frame: Callable[[bytes, bytes], None]) -> tuple[Socket, int]:
+    def listen(self, host: str, port: int, read_one: Callable[[Socket], None]) -> tuple[Socket, int]:
         gate = self._context.socket(zmq.REP)
         gate.bind("inproc://zeromq.zap.01")
         self.watch(gate, partial(self._authenticate, gate))
@@ -59,7 +60,7 @@ class Sockets:
                 f"Cannot listen on {host}:{port}: {error.strerror}. If a node is running there, end it with "
                 "`skate stop`. Otherwise choose another port or address."
             ) from None
-        self.watch(router, lambda: on_frame(router.recv(), router.recv()))
+        self.watch(router, partial(read_one, router))
         return router, int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def _authenticate(self, gate: Socket) -> None:
@@ -78,11 +79,14 @@ class Sockets:
         self._loop.selector.register(socket.fileno(), selectors.EVENT_READ, lambda events: self._read(socket))
         self.touched[socket] = None
 
-    def send(self, socket: Socket, identity: bytes | None, frame: bytes | bytearray) -> None:
+    def send(self, socket: Socket, identity: bytes | None, frame: bytes, data: Data | None = None) -> None:
         try:
             if identity is not None:
                 _send(socket, identity, _MORE)
-            _send(socket, frame, _NO_WAIT, len(frame) < zmq.COPY_THRESHOLD)
+            if data is not None:
+                _send(socket, frame, _MORE | _NO_WAIT)
+            last = frame if data is None else data
+            _send(socket, last, _NO_WAIT, len(last) < zmq.COPY_THRESHOLD)
         except zmq.Again:  # it has no connection, so the frame is as good as lost on the way
             pass
         self.touched[socket] = None

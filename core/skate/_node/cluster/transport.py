@@ -20,7 +20,7 @@ from skate._cluster.records import VERSIONS, mismatch
 from skate._cluster.tokens import wrong_token
 from skate._node.cluster.channels import Channel, Kind
 from skate._node.cluster.peers import Peer, Peers
-from skate._node.cluster.sockets import Socket, Sockets
+from skate._node.cluster.sockets import Data, Socket, Sockets
 from skate._wire.framing import encode
 from skate._wire.ids import NODE_BYTES
 from skate._wire.peers import Member, Packet
@@ -101,7 +101,7 @@ class Transport:
         self._adopt(_PACKETS + head, dealer)
         self._dial(_BULK, head, address)
         self._ticked_at = time.monotonic()
-        self._on_frame(head, frame)
+        self._on_frame(head, frame, None)
 
     def _on_join(self, identity: bytes, node: bytes, body: bytes) -> None:
         peers = self.peers
@@ -130,31 +130,30 @@ class Transport:
         for peer in [peer for peer in peers.unsent if peer is not peers.me]:
             self._channel(peer.id).send(encode(peer.take_packet()), now)
 
-    def send_chunk(self, node: bytes, transfer: int, start: int, frame: bytearray) -> None:
-        """The frame begins with room for the header."""
-        HEADER.pack_into(frame, 0, Kind.CHUNK, self.peers.id, node, transfer, start)
-        self._route(_BULK, node, frame, self._channel(node).is_relayed)
+    def send_chunk(self, node: bytes, transfer: int, start: int, data: Data) -> None:
+        header = HEADER.pack(Kind.CHUNK, self.peers.id, node, transfer, start)
+        self._route(node, header, data, self._channel(node).is_relayed)
 
     def _channel(self, node: bytes) -> Channel:
         return self._channels.get(node) or self._channels.setdefault(node, Channel(partial(self._emit, node)))
 
     def _emit(self, node: bytes, kind: Kind, number: int, ack: int, body: bytes, is_relayed: bool) -> None:
-        self._route(_PACKETS, node, HEADER.pack(kind, self.peers.id, node, number, ack) + body, is_relayed)
+        self._route(node, HEADER.pack(kind, self.peers.id, node, number, ack) + body, None, is_relayed)
 
-    def _route(self, use: bytes, node: bytes, frame: bytes | bytearray, is_relayed: bool = False) -> None:
-        peers, key = self.peers, use + node
+    def _route(self, node: bytes, frame: bytes, data: Data | None, is_relayed: bool = False) -> None:
+        peers, key = self.peers, (_PACKETS if data is None else _BULK) + node
         if is_relayed and peers.head is not peers.me:
-            self._route(use, peers.head.id, frame)
+            self._route(peers.head.id, frame, data)
         elif key in self._callers and self._router is not None:
-            self.sockets.send(self._router, key, frame)
+            self.sockets.send(self._router, key, frame, data)
         elif key in self._dealers:
-            self.sockets.send(self._dealers[key], None, frame)
+            self.sockets.send(self._dealers[key], None, frame, data)
         elif peers.head is not peers.me and (member := peers.members.get(node)) is not None:
             if member.port is not None:
                 for each in (_PACKETS, _BULK):
                     if each + node not in self._dealers:
                         self._dial(each, node, f"{member.host}:{member.port}")
-            self._route(use, node, frame, is_relayed=member.port is None)
+            self._route(node, frame, data, is_relayed=member.port is None)
 
     def _dial(self, use: bytes, node: bytes, address: str) -> None:
         dealer = self.sockets.dialer(use + self.peers.id)
@@ -164,33 +163,34 @@ class Transport:
 
     def _adopt(self, key: bytes, dealer: Socket) -> None:
         self._dealers[key] = dealer
-        self.sockets.watch(dealer, lambda: self._on_frame(key[1:], dealer.recv()))
+        self.sockets.watch(dealer, lambda: self._on_frame(key[1:], *_receive(dealer)))
 
     # Receiving
 
-    def _on_called(self, identity: bytes, frame: bytes) -> None:
+    def _on_called(self, router: Socket) -> None:
+        identity, (frame, data) = router.recv(), _receive(router)
         peers, node = self.peers, identity[1:]
         if frame[0] == Kind.JOIN:
             self._on_join(identity, node, frame[HEADER.size :])
         elif node in peers.members:
             self._callers.add(identity)
-            self._on_frame(node, frame)
+            self._on_frame(node, frame, data)
         elif peers.head is peers.me:
             self._refuse(identity, "The head does not know this node: it was declared dead, or the head has restarted.")
 
-    def _on_frame(self, neighbour: bytes, frame: bytes) -> None:
+    def _on_frame(self, neighbour: bytes, frame: bytes, data: memoryview | None) -> None:
         peers = self.peers
         kind, sender, receiver, number, ack = HEADER.unpack_from(frame)
         if neighbour in self._silent_s:
             self._silent_s[neighbour] = 0.0
         if receiver != peers.id:
             if peers.head is peers.me:
-                self._route(_BULK if kind == Kind.CHUNK else _PACKETS, receiver, frame)
+                self._route(receiver, frame, data)
         elif kind == Kind.REFUSAL:
             if neighbour == peers.head.id:
                 self._listener.on_turned_away(frame[HEADER.size :].decode())
-        elif kind == Kind.CHUNK:
-            self._listener.on_chunk(number, ack, memoryview(frame)[HEADER.size :])
+        elif data is not None:
+            self._listener.on_chunk(number, ack, data)
         elif (peer := peers.get(sender)).is_alive:
             body, was_relayed = frame[HEADER.size :], sender != neighbour
             for packet in self._channel(sender).receive(kind, number, ack, body, was_relayed, time.monotonic()):
@@ -228,6 +228,12 @@ class Transport:
             self._callers.discard(key)
             if (dealer := self._dealers.pop(key, None)) is not None:
                 self.sockets.close(dealer)
+
+
+def _receive(socket: Socket) -> tuple[bytes, memoryview | None]:
+    """A chunk's bytes follow its header as a part of their own, so that neither end has to copy them."""
+    frame = socket.recv()
+    return frame, socket.recv(copy=False).buffer if frame[0] == Kind.CHUNK else None
 
 
 def _await_answer(dealer: Socket, monitor: Socket, deadline: float) -> bool:

@@ -1,0 +1,51 @@
+"""Answers other nodes' requests for chunks of this node's blobs and packages."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from functools import partial
+
+from skate._node.cluster.objects import SharedObjects
+from skate._node.cluster.packages import Packages
+from skate._node.cluster.peers import Peer
+from skate._node.cluster.sockets import Data
+from skate._node.cluster.transport import Transport
+from skate._node.loop import Loop
+from skate._node.store import Store
+from skate._wire.messages import Blob
+from skate._wire.peers import Read, Unreadable
+
+_MAPPED_FROM_BYTES = 256 * 1024
+
+
+class Sources:
+    def __init__(
+        self, loop: Loop, objects: SharedObjects, store: Store, packages: Packages, transport: Transport
+    ) -> None:
+        self._loop, self._objects, self._store = loop, objects, store
+        self._packages, self._transport = packages, transport
+
+    def on_read(self, peer: Peer, read: Read) -> None:
+        try:
+            data = self._chunk(read.source, read.start, read.size)
+        except OSError:
+            peer.put(Unreadable(read.transfer))
+        else:
+            self._transport.send_chunk(peer.id, read.transfer, read.start, data)
+
+    def _chunk(self, source: Blob | str, start: int, size: int) -> Data:
+        if isinstance(source, str):
+            with open(self._packages.archive(source), "rb") as archive:
+                return os.pread(archive.fileno(), size, start)
+        if not self._objects.has_span(source):
+            raise FileNotFoundError
+        descriptor, offset = self._store.descriptors[source.on_disk], source.offset + start
+        if source.on_disk or size < _MAPPED_FROM_BYTES or source.id not in self._objects.entries:
+            return os.pread(descriptor, size, offset)
+        # ZeroMQ encrypts straight from the store, later and on its own thread. The span must stay until it lets go.
+        mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=offset)
+        self._objects.pin((source.id,))
+        weakref.finalize(mapping, self._loop.call_soon, partial(self._objects.unpin, (source.id,)))
+        return memoryview(mapping)
