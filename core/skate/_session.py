@@ -17,7 +17,8 @@ from skate.exceptions import RaySystemError
 
 logger = logging.getLogger("skate")
 
-DASHBOARD_KEY = "skate/dashboard_url"
+DASHBOARD_KEY = "\0dashboard_url"
+"""`util.kv` does not list it."""
 """The key under which the head's HTTP server keeps its HOST:PORT."""
 
 _lock = threading.RLock()

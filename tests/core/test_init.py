@@ -157,6 +157,11 @@ def test_address_of_no_cluster_is_an_error_unless_local_overrides_it(start, monk
     assert skate.get(echo.remote(1)) == 1
 
 
+def test_a_store_larger_than_the_machine_is_refused(start):
+    with pytest.raises(ValueError, match="object_store_memory is 100,000,000,000,000 bytes, but this machine"):
+        start(object_store_memory=1e14)
+
+
 def test_nodes_describes_this_machine(start):
     start(num_gpus=1, resources={"licence": 3}, object_store_memory=64 * MiB)
     (node,) = skate.nodes()

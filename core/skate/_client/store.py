@@ -34,7 +34,7 @@ _mapped: dict[int, tuple[weakref.ref[Memory], int, ObjectRef[Any]]] = {}
 
 def _adopt_mapping(address: int, size: int, blob: ObjectRef[Any]) -> memoryview:
     """The mapping is private, so writes to it reach nobody else. Unlike `mmap.mmap`, it uses up no descriptor."""
-    memory = Memory.from_address(address)
+    memory: Memory = Memory.from_address(address)
     # Its finalizer runs wholly in C. One in Python would swallow a Ctrl-C or `cancel` that came while it unmapped.
     steps = zip(map(_mapped.pop, [address]), map(libc.munmap, [address], [size]), strict=True)
     _mapped[address] = weakref.ref(memory, partial(next, steps)), size, blob

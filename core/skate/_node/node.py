@@ -52,7 +52,12 @@ class Node:
         self.exit_code = 0
 
         capacity = self._capacity = config.store_bytes or int(self._memory.total * _STORE_SHARE)
-        self._pool = _measure(config, max(0, self._memory.total - capacity), is_head)
+        if capacity > self._memory.total:
+            raise ValueError(
+                f"object_store_memory is {capacity:,} bytes, but this machine or container has only "
+                f"{self._memory.total:,}. Lower it. Objects that do not fit go to disk."
+            )
+        self._pool = _measure(config, self._memory.total - capacity, is_head)
         self.core = self._make_core()
         self._store = Store(self.core.objects, self.loop.call_soon, capacity, config.spill_dir, config.spill_quota)
         self._launcher = ProcessLauncher(self, self.loop, self._store.descriptors)

@@ -63,5 +63,5 @@ def _warning(who: str, asked: str, holders: Counter[str], pool: Pool) -> str:
     cause = f"Held by: {held}." if held else "It is held back to limit the number of processes, or their memory."
     return (
         f"{who} has waited over {PATIENCE_S:g} s for {asked}. {cause} The node has {describe(pool.total.items())}. "
-        "It will start when they are released. If they never are, ask for less, or declare more in skate.init()."
+        "It will start when they are released. If they never are, ask for less, or give the cluster more."
     )

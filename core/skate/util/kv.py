@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from skate._checks import is_flag, is_text
-from skate._session import running_engine
+from skate._session import DASHBOARD_KEY, running_engine
 from skate._wire import limits
 
 __all__ = ["delete", "get", "keys", "put"]
@@ -39,7 +39,7 @@ def keys(prefix: str = "") -> list[str]:
     """Return the keys that start with `prefix`, sorted."""
     if prefix != "":
         _check_key("prefix", prefix)
-    return sorted(running_engine().kv_keys(prefix))
+    return sorted(key for key in running_engine().kv_keys(prefix) if key != DASHBOARD_KEY)
 
 
 def _check_key(name: str, key: str) -> None:
