@@ -117,6 +117,39 @@ def test_a_driver_s_last_call_to_a_shared_actor_is_not_lost(nodes, environment, 
     assert until(lambda: skate.get(log.read.remote())) == ["bye"]
 
 
+def test_a_driver_s_last_call_waits_for_its_detached_actor_to_start(nodes, environment, tmp_path):
+    source = """
+        import time, skate
+        skate.init(namespace="tests")
+        @skate.remote(resources={"a": 100})
+        class Cell:
+            value = None
+            def set(self, value):
+                self.value = value
+            def get(self):
+                return self.value
+        @skate.remote(resources={"a": 100}, num_cpus=0)
+        class Obstacle:
+            def leave_after(self, seconds):
+                time.sleep(seconds)
+                skate.actor.exit_actor()
+        obstacle = Obstacle.options(name="obstacle", lifetime="detached").remote()
+        skate.get(obstacle.__ray_ready__.remote())
+        obstacle.leave_after.remote(3)
+        Cell.options(name="cell", lifetime="detached").remote().set.remote(7)
+        """
+    run_script(tmp_path, source, env=environment)
+    assert skate.get(skate.get_actor("cell").get.remote()) == 7
+
+
+def test_an_error_that_was_read_is_not_reported_at_exit(nodes, capfd):
+    ref = run.remote(int, "one")
+    with pytest.raises(ValueError):
+        skate.get(ref)
+    skate.shutdown()
+    assert "Unhandled" not in capfd.readouterr().err
+
+
 def test_a_folder_is_shipped_once_and_each_job_gets_a_fresh_copy(nodes, tmp_path):
     (tmp_path / ".gitignore").write_text("secret\n")
     (tmp_path / "secret").touch()

@@ -93,6 +93,67 @@ def test_lost_objects_are_made_again_from_inputs_that_were_dropped_long_ago(node
     until(lambda: store_used() == 0)
 
 
+def test_one_death_costs_a_shared_input_one_retry(nodes):
+    shared = ready_at(nodes.a, array.options(max_retries=1), 1)
+    parts = [ready_at(nodes.a, array, number, shared) for number in range(5)]
+    del shared
+    nodes.remove_node(nodes.a)
+    assert [skate.get(part)[0] for part in parts] == [1, 2, 3, 4, 5]
+
+
+def test_refs_inside_arguments_are_made_again_too(nodes):
+    parts = [ready_at(nodes.a, array, 1), ready_at(nodes.a, array, 2), skate.put(3)]
+    merged = ready_at(nodes.a, run, lambda refs: sum(skate.get(refs)), parts)
+    del parts
+    until(lambda: store_used() < 4_000_000)
+    nodes.remove_node(nodes.a)
+    assert skate.get(merged)[0] == 6
+
+
+def test_a_retried_task_waits_for_an_input_that_is_being_made_again(nodes, tmp_path):
+    def make():
+        if here() != first:
+            (tmp_path / "again").touch()
+            wait_for(tmp_path / "open")
+        return np.ones(400_000)
+
+    def use(value):
+        if here() == second:
+            (tmp_path / "begun").touch()
+            time.sleep(100)
+        return value.sum()
+
+    first, second = nodes.a.node_id, nodes.b.node_id
+    value = ready_at(nodes.a, run.options(num_cpus=0), make)
+    total = run.options(**on(nodes.b, soft=True)).remote(use, value)
+    until((tmp_path / "begun").exists)
+    nodes.remove_node(nodes.a)
+    nodes.wait_for_nodes()
+    skate.wait([value], timeout=0)
+    until((tmp_path / "again").exists)
+    nodes.remove_node(nodes.b)
+    nodes.wait_for_nodes()
+    (tmp_path / "open").touch()
+    assert skate.get(total) == 400_000
+
+
+def test_work_that_only_waited_on_a_stopped_node_needs_no_retry(nodes, tmp_path):
+    actor = Log.options(max_restarts=1, **on(nodes.a, soft=True)).remote()
+    skate.get(actor.read.remote())
+    once = run.options(max_retries=0, **on(nodes.a, soft=True))
+    begun = once.remote(stuck_on(nodes.a, tmp_path))
+    until(lambda: os.listdir(tmp_path))
+    late = run.options(**on(nodes.b)).remote(wait_for, tmp_path / "open")
+    queued, call = [once.remote(here) for _ in range(20)], actor.add.remote(late)
+    skate.get(where.options(num_cpus=0, **on(nodes.a)).remote())
+    nodes.remove_node(nodes.a)
+    (tmp_path / "open").touch()
+    assert nodes.a.node_id not in skate.get(queued)
+    assert skate.get([call, actor.read.remote()]) == [None, [None]]
+    with pytest.raises(NodeDiedError):
+        skate.get(begun)
+
+
 def test_an_object_that_cannot_be_made_again_raises_and_one_with_a_copy_survives(nodes):
     actor = Log.options(**on(nodes.a)).remote()
     of_actor, copied = actor.run.remote(np.ones, 100_000), actor.run.remote(np.ones, 100_000)

@@ -4,7 +4,7 @@ import pytest
 
 import skate
 from clusters import Log, here, meet, run, where
-from skate.exceptions import ActorDiedError, TaskPlacementGroupRemoved
+from skate.exceptions import ActorDiedError, TaskPlacementGroupRemoved, TaskUnschedulableError
 from skate.util import placement_group, placement_group_table, remove_placement_group
 from skate.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support import until
@@ -53,6 +53,13 @@ def test_children_are_captured_on_other_nodes(nodes):
     group = placement_group([{"CPU": 1, "a": 1}])
     parent = run.options(**within(group, placement_group_capture_child_tasks=True))
     assert skate.get(parent.remote(lambda: skate.get([where.remote() for _ in range(4)]))) == [nodes.a.node_id] * 4
+
+
+def test_a_captured_child_that_fits_no_bundle_is_refused(nodes):
+    parent = run.options(**within(placement_group([{"CPU": 1}]), placement_group_capture_child_tasks=True))
+    for _ in range(2):  # the second time, the node already knows the group
+        with pytest.raises(TaskUnschedulableError, match="no bundle"):
+            skate.get(parent.remote(lambda: skate.get(where.options(num_cpus=2).remote())))
 
 
 def test_removal_ends_the_work_and_frees_every_node(nodes):

@@ -96,6 +96,12 @@ class Bounce(Message):
     """A node that has room."""
 
 
+class Stopping(Message):
+    """The sender is about to leave. Of what it was sent, or will be, nothing but these has begun."""
+
+    begun: list[bytes]
+
+
 # Actors
 
 
@@ -323,6 +329,7 @@ ToPeer: TypeAlias = (
     | Teach
     | Visit
     | Bounce
+    | Stopping
     | Lodge
     | Lodged
     | Dismiss

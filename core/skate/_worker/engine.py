@@ -15,6 +15,7 @@ from skate._client.waiting import Ref
 from skate._definitions import Interface, load_interface
 from skate._engine import Context
 from skate._wire import messages as m
+from skate._wire.ids import task_of
 from skate._wire.launch import Setup
 from skate._worker.running import Running, current
 
@@ -91,7 +92,7 @@ class WorkerEngine(ClientEngine):
         placement = self.placement if task is None else task.placement
         return dataclasses.replace(
             super().context(),
-            task_id=None if task is None else task.id.hex(),
+            task_id=None if task is None else task_of(task.id).hex(),
             task_name=None if task is None else task.work.name,
             cancelled=task is not None and task.is_cancelled,
             resources={name: amount / m.UNITS for name, amount in needs.resources},

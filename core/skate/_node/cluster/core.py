@@ -87,6 +87,7 @@ class ClusterCore(Core):
             m.Consumed: guests.on_consumed,
             m.Done: visits.on_done,
             p.Bounce: visits.on_bounce,
+            p.Stopping: visits.on_stopping,
             m.Yield: visits.on_yield,
             p.Lodge: lambda peer, lodge: Lodger(
                 self.actors, lodge, self._visitor(peer, lodge.job, lodge.depth)
@@ -154,6 +155,7 @@ class ClusterCore(Core):
     def on_driver_gone(self, driver: Client) -> None:
         self.jobs.end(driver.job.id)
         self.objects.release_all(driver)
+        self.stewards.created_by.pop(driver, None)
 
     def _end_creations(self, creator: Client, goes_too: Callable[[bytes | None], bool]) -> None:
         self.stewards.on_creator_gone(creator, goes_too)

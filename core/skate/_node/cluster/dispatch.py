@@ -11,6 +11,7 @@ from skate._node.cluster.peers import Peer, Peers
 from skate._node.cluster.targets import Targets
 from skate._node.cluster.tasks import ClusterTasks
 from skate._node.cluster.visits import Visits
+from skate._node.groups import removal
 from skate._node.lanes import Lane
 from skate._node.resources import describe
 from skate._node.scheduler import Scheduler
@@ -41,8 +42,7 @@ class Dispatcher:
 
     def admit(self, task: Task) -> None:
         lane: Lane = task.place.lane
-        objects = self._tasks.objects
-        if lane.is_home and (not task.inputs or all(map(objects.is_here, map(objects.stored, task.inputs)))):
+        if lane.is_home and (not task.inputs or all(map(self._tasks.objects.has_value_here, task.inputs))):
             self._scheduler.admit(task)
         elif (target := self._targets.choose(task)) is None:
             lane.queue[task.id] = task
@@ -161,10 +161,10 @@ class Dispatcher:
                 for id in list(lane.queue):
                     if (task := lane.queue.pop(id, None)) is None:
                         continue
-                    if (refusal := self._targets.refusal(task, news)) is None:
+                    if news.bundles:
                         self.admit(task)
                     else:
-                        self._tasks.finish(task, refusal)
+                        self._tasks.finish(task, removal(news.group, lane.shape.for_actors))
 
     def on_death(self, dead: Peer) -> None:
         for backlog in self.backlogs.values():

@@ -17,6 +17,7 @@ from skate._node.lanes import Lane, Route
 from skate._node.tasks import Outcome, Task
 from skate._wire import messages as m
 from skate._wire import peers as p
+from skate._wire.ids import stay_id
 
 _OWN = b"@"
 """Ends the id of a guest that this node has sent itself, to tell it from the task that it stands for."""
@@ -97,6 +98,19 @@ class Guests:
         task.on_finish = lambda task, outcome: peer.put(p.Bounce(id, to))
         task.venue.withdraw(task)
         self._tasks.finish(task, [])
+
+    def announce_stop(self) -> None:
+        """Work that has only waited here can go elsewhere without using a retry. Nothing may begin after this."""
+        begun: dict[Peer, list[bytes]] = {}
+        for task in self._tasks.unfinished.values():
+            if task.on_finish == self._report:
+                ids = begun.setdefault(cast(Peer, task.caller.link), [])
+                if task.worker is not None or task.retries_used:
+                    ids.append(task.id)
+        for actor in self._core.actors.known.values():
+            begun.setdefault(cast(Lodger, actor).owner, []).append(stay_id(actor.id))
+        for peer, ids in begun.items():
+            peer.put(p.Stopping(ids))
 
     def on_death(self, dead: Peer) -> None:
         """Nobody can have the results. A call may be meant for its effect, and so goes on if it can."""

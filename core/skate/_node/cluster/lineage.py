@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from skate._node.cluster.peers import Peers
 from skate._node.tasks import Task, Tasks
 from skate._wire import limits
 from skate._wire.ids import node_of
-from skate._wire.messages import Failure, Parcel, blob_in
+from skate._wire.messages import Failure, Parcel, blob_in, refs_in
 
 _OVERHEAD_BYTES = 1024
 
@@ -29,6 +29,8 @@ class Recipe:
     size: int
     users: int = 1
     """Its result, while that lives, and the recipes that take it as an input."""
+    losses: set[bytes] = field(default_factory=set)
+    """The dead nodes that it has used a retry on. One death may need it many times, if many results came from it."""
 
 
 class Lineage:
@@ -44,8 +46,8 @@ class Lineage:
             recipe.task = task
         if recipe is not None or (entry := objects.entries.get(task.id)) is None or not task.may_retry():
             return
-        small = {id: value for id in task.inputs if type(value := objects.stored(id)) is bytes}
-        parents = [self.recipes[id] for id in task.inputs if id in self.recipes]
+        small = {id: value for id in _ingredients(task) if type(value := objects.stored(id)) is bytes}
+        parents = [self.recipes[id] for id in _ingredients(task) if id in self.recipes]
         blob = blob_in(task.args)
         args = task.args.data if isinstance(task.args, Parcel) else task.args
         size = _OVERHEAD_BYTES + sum(map(len, small.values())) + (len(args) if type(args) is bytes else sum(args.sizes))  # type: ignore[union-attr]
@@ -85,18 +87,19 @@ class Lineage:
         entry, recipe = objects.entries.get(id), self.recipes.get(id)
         if entry is None or entry.payload is not None or id in self._tasks.unfinished:
             return
-        if recipe is None or not recipe.task.may_retry():
+        if recipe is None or not (node in recipe.losses or recipe.task.may_retry()):
             text = (
                 f"The object {id.hex()} was lost along with the node {node.hex()}, and cannot be made again. Only the "
                 "single result of a task with retries left can be, and only while its arguments exist or can be too."
             )
             objects.resolve(id, Failure("ObjectLostError", text, on_purpose=True), entry.job)
             return
-        gone = [input for input in dict.fromkeys(recipe.task.inputs) if input not in objects.entries]
+        gone = [input for input in _ingredients(recipe.task) if input not in objects.entries]
         for input in gone:
             self._revive(input, recipe, node)
-        task = recipe.task
-        self._tasks.enter(replace(task, parent=None, children=None, missing=0, retries_used=task.retries_used + 1))
+        retries_used = recipe.task.retries_used + (node not in recipe.losses)
+        recipe.losses.add(node)
+        self._tasks.enter(replace(recipe.task, parent=None, children=None, missing=0, retries_used=retries_used))
         objects.unpin(gone)
 
     def _revive(self, id: bytes, user: Recipe, node: bytes) -> None:
@@ -113,3 +116,9 @@ class Lineage:
                 recipe.users += 1
                 objects.entries[id].on_free = partial(self._release, recipe)
             self.rebuild(id, node)
+
+
+def _ingredients(task: Task) -> list[bytes]:
+    """The objects that it was given, as arguments or inside them."""
+    blob = blob_in(task.args)
+    return [id for id in dict.fromkeys((*task.inputs, *refs_in(task.args))) if blob is None or id != blob.id]

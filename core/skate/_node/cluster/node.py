@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import selectors
 import socket
 import sys
@@ -33,6 +32,7 @@ from skate._wire.launch import JobConfig, Membership, NodeConfig
 
 _FAREWELL_S = 1.0
 _LAST_CALLS_S = 2.0
+_UNSENT_CALLS_S = 30.0
 
 
 class ClusterNode(Node):
@@ -50,7 +50,8 @@ class ClusterNode(Node):
         self._sinks: dict[str, RemoteSink] = {}
         self._closing: dict[Job, Callable[[], object]] = {}
         self._drivers: set[Client] = set()
-        self._leave_at: float | None = None
+        self._leaving: tuple[Job, float] | None = None
+        self._leave_at = 0.0
         self._is_cut_off = False
         self.on_admitted: Callable[[records.Record], object] = lambda record: None
 
@@ -148,7 +149,9 @@ class ClusterNode(Node):
         self._handlers = {}
         self._tell_drivers(f"This program's node, {self._id.hex()}, was stopped.")
         transport.acknowledge_all()
-        if self._as_head is not None:
+        if self._as_head is None:
+            self.core.guests.announce_stop()
+        else:
             for node in peers.members:
                 peers.get(node).put(p.Left(self._id, ""))
         if not self._is_cut_off:
@@ -193,8 +196,8 @@ class ClusterNode(Node):
         self._copies.drop_spares(now)
         if self._as_head is not None:
             self._as_head.tick()
-        if self._leave_at is not None:
-            self._leave_if_done()
+        if self._leaving is not None:
+            self._leave_if_done(*self._leaving, now)
 
     # Drivers and jobs
 
@@ -231,6 +234,10 @@ class ClusterNode(Node):
         return job
 
     def close_job(self, job: Job, then: Callable[[], object]) -> None:
+        if self._membership.listen is None:
+            self._leaving, self._leave_at = (job, self.core.now), self.core.now + _LAST_CALLS_S
+            self._leave_if_done(*self._leaving, self.core.now)
+            return
         self._closing[job] = then
         for process in list(self._launcher.processes.values()):
             if (worker := process.worker).job is job:
@@ -252,14 +259,19 @@ class ClusterNode(Node):
         if (sink := self._sinks.get(job.id)) is not None:
             sink.on_closed = lambda: (self._sinks.pop(job.id, None), then())
         self.relays.pop(job).close()
-        if self._membership.listen is None:
-            self._leave_at = time.monotonic() + _LAST_CALLS_S
-            self._leave_if_done()
 
-    def _leave_if_done(self) -> None:
+    def _leave_if_done(self, job: Job, ended_at: float, now: float) -> None:
         """A driver's own node ends with its job, once the job's last calls have reached their actors."""
-        assert self._leave_at is not None
-        if not self.core.tasks.unfinished or time.monotonic() > self._leave_at:
+        calls = self.core.tasks.unfinished.values()
+        unsent = [call for call in calls if call.away is None]
+        if unsent and now < ended_at + _UNSENT_CALLS_S:
+            self._leave_at = now + _LAST_CALLS_S
+        elif not calls or now > self._leave_at:
+            if unsent:
+                job.warn(
+                    f"{len(unsent):,} calls, the first to {unsent[0].work.name}(), were dropped: their actors had not "
+                    f"started {_UNSENT_CALLS_S:g} s after the program ended. Wait for the results before it ends."
+                )
             self.stop()
 
     def _on_printed(self, peer: Peer, printed: p.Printed) -> None:

@@ -223,6 +223,11 @@ class SharedObjects(Objects):
             return True
         return self._claim(blob.id)
 
+    def has_value_here(self, id: bytes) -> bool:
+        """One that has had a value has none while it is being made again."""
+        entry = self.entries.get(id)
+        return entry is None or (entry.payload is not None and self.is_here(entry.payload))
+
     def has_span(self, blob: Blob) -> bool:
         """Whether the place that it names on this node still holds it."""
         if blob.home:

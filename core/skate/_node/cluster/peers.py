@@ -25,6 +25,8 @@ class Peer:
         """What the next packet lends."""
         self.visits: dict[bytes, Task] = {}
         """This node's tasks that are there."""
+        self.begun: set[bytes] | None = None
+        """Those among them that have begun, if it has said that it is stopping."""
         self._unsent = unsent
         self._messages: list[Any] = []
         self._returned: list[bytes] = []

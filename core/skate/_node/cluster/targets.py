@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 from skate._node.cluster.objects import SharedObjects
 from skate._node.cluster.peers import Peers
-from skate._node.groups import removal
 from skate._node.lanes import Lane, Shape
 from skate._node.resources import Pool, describe
 from skate._node.tasks import Task
@@ -47,7 +46,8 @@ class Targets:
         lane: Lane = task.place.lane
         shape = lane.shape
         if shape.placement is not None:
-            return self._take_turn(lane)
+            node, bundles = self._take_turn(lane), self._groups.get(shape.placement.group)
+            return _misfit(task, bundles) if node is None and bundles else node
         if shape.node is not None and (named := self._named(task, shape)) is not None:
             return named
         if shape.spread or (shape.for_actors and not shape.resources):
@@ -123,16 +123,13 @@ class Targets:
     def on_change(self) -> None:
         self._candidates.clear()
 
-    @staticmethod
-    def refusal(task: Task, news: GroupAt) -> Failure | None:
-        """Why a task could never run in its group."""
-        shape: Shape = task.place.lane.shape
-        if not news.bundles:
-            return removal(news.group, shape.for_actors)
-        if any(Pool.like(amounts).room_for(shape.resources) for amounts, _ in news.bundles):
-            return None
-        return Failure(
-            "ActorUnschedulableError" if shape.for_actors else "TaskUnschedulableError",
-            f"{task.work.name}() can never be scheduled: it asks for {describe(shape.resources)}, which no bundle of "
-            "its placement group offers. Ask for less, or make the bundles larger.",
-        )
+
+def _misfit(task: Task, bundles: list[tuple[Amounts, bytes]]) -> Failure | None:
+    shape: Shape = task.place.lane.shape
+    if any(Pool.like(amounts).room_for(shape.resources) for amounts, _ in bundles):
+        return None
+    return Failure(
+        "ActorUnschedulableError" if shape.for_actors else "TaskUnschedulableError",
+        f"{task.work.name}() can never be scheduled: it asks for {describe(shape.resources)}, which no bundle of "
+        "its placement group offers. Ask for less, or make the bundles larger.",
+    )

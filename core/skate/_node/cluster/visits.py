@@ -83,7 +83,15 @@ class Visits:
         if (task := peer.visits.get(item.task)) is not None:
             self._tasks.take_item(task, item, peer)
 
+    @staticmethod
+    def on_stopping(peer: Peer, stopping: p.Stopping) -> None:
+        peer.begun = set(stopping.begun)
+
     def on_death(self, dead: Peer, why: str) -> None:
         for id in reversed(list(dead.visits)):  # each goes back to the front of its queue
-            if (task := self.end(dead, id)) is not None:
+            if (task := self.end(dead, id)) is None:
+                continue
+            if dead.begun is None or id in dead.begun:
                 cast(Sender, task.venue).on_stranded(task, why)
+            else:
+                cast(Sender, task.venue).on_bounced(task, b"")
