@@ -30,8 +30,8 @@ class IdleWorkers:
         """The one that ran last, whose caches are warm."""
         if not (line := self._by_flavor.get(flavor)):
             return None
-        worker = line.popitem()[0]
-        del self.since[worker]
+        worker = next(reversed(line))
+        self.discard(worker)
         return worker
 
     def has_one_up(self, flavor: Flavor) -> bool:

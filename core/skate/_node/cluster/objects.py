@@ -255,6 +255,11 @@ class SharedObjects(Objects):
         entry.on_free = release
         return True
 
+    def payload(self, id: bytes) -> Payload:
+        """A place in another node's store would be read as one in this node's, so it must never reach a client."""
+        stored = self.stored(id)
+        return stored if type(stored) is bytes else self.readable(stored) if self.is_here(stored) else lost(id)
+
     def readable(self, payload: P) -> P:
         blob = blob_in(payload)
         if blob is None or not self.is_here(payload) or blob.id not in self.copied:
