@@ -75,3 +75,16 @@ def test_actors_fill_the_cluster_and_one_more_waits_for_any_of_them(nodes):
         assert not skate.wait([answer], timeout=0.2)[0]
         actors[index] = extra
         assert skate.get(answer) == homes[index]
+
+
+def test_a_caller_that_has_seen_an_actor_die_finds_its_name_free(nodes):
+    named = Log.options(name="brief", lifetime="detached", get_if_exists=True, **on(nodes.a))
+
+    def use_and_end():
+        for _ in range(25):
+            actor = named.remote()
+            assert skate.get(actor.read.remote()) == []
+            with pytest.raises(skate.exceptions.RayActorError):
+                skate.get(actor.run.remote(skate.actor.exit_actor))
+
+    skate.get(run.options(**on(nodes.b)).remote(use_and_end))

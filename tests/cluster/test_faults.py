@@ -80,6 +80,17 @@ def test_an_actor_restarts_elsewhere_or_says_why_it_died(nodes, tmp_path):
         skate.get(mortal.read.remote())
 
 
+def test_an_interrupted_call_fails_without_waiting_for_its_actor_to_find_a_node(nodes, tmp_path):
+    actor = Log.options(max_restarts=1, resources={"a": 1}).remote()
+    interrupted = actor.run.remote(stuck_on(nodes.a, tmp_path))
+    retried = actor.run.options(max_task_retries=1).remote(here)
+    until(lambda: os.listdir(tmp_path))
+    nodes.remove_node(nodes.a)
+    with pytest.raises(ActorUnavailableError):
+        skate.get(interrupted)
+    assert nodes.add_node(resources={"a": 1}).node_id == skate.get(retried)
+
+
 def test_lost_objects_are_made_again_from_inputs_that_were_dropped_long_ago(nodes):
     last = ready_at(nodes.a, array, 1, skate.put(1))
     for _ in range(30):

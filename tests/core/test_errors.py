@@ -167,6 +167,7 @@ def test_unread_errors_can_be_silenced(tmp_path, silenced):
     assert ("never read" in result.stderr) != silenced
 
 
+@pytest.mark.one_node
 def test_crashes_and_failed_constructors_that_nobody_reads_are_reported(cluster, caplog):
     @skate.remote
     class Broken:

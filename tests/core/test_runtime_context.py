@@ -25,6 +25,7 @@ def test_driver_is_no_task_and_no_actor(start):
         _ = skate.get_runtime_context().current_actor
 
 
+@pytest.mark.one_node
 def test_task_shares_the_job_and_has_ids_of_its_own(cluster):
     driver, first, second = describe(), *skate.get([call.remote(describe), call.options(name="x").remote(describe)])
     assert all(first[name] == driver[name] for name in ("job_id", "node_id", "namespace", "gcs_address"))

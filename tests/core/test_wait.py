@@ -43,6 +43,7 @@ def test_zero_timeout_polls(gate):
     until(lambda: skate.wait([ref], timeout=0) == ([ref], []))
 
 
+@pytest.mark.one_node
 def test_zero_timeout_sees_a_finished_ref_that_another_process_made():
     ref = echo.remote(1)
     skate.get(ref)

@@ -132,11 +132,14 @@ class Locate(Message):
 
     actor: bytes
     stay: int
+    is_urgent: bool
+    """Answer as soon as it is known to be restarting."""
 
 
 class Located(Message):
     actor: bytes
     node: bytes
+    """Empty if it is dead, or has yet to find a new node."""
     stay: int
     death: m.Failure | None = None
 

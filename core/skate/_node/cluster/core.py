@@ -97,6 +97,7 @@ class ClusterCore(Core):
             p.Locate: stewards.on_locate,
             m.Kill: stewards.on_kill,
             p.Located: stubs.on_located,
+            p.ReleaseName: lambda peer, release: peers.head.put(release),
             p.Reserve: self._on_reserve,
             p.Conclude: self._on_conclude,
             p.GroupAt: self._on_group,

@@ -12,7 +12,7 @@ from skate._node.cluster.peers import Peer, Visitor
 from skate._node.tasks import Task
 from skate._wire.ids import stay_id
 from skate._wire.messages import Done, Failure, refs_in
-from skate._wire.peers import Bounce, Lodge, Lodged
+from skate._wire.peers import Bounce, Lodge, Lodged, ReleaseName
 
 _VISITORS_KEPT = 1024
 
@@ -50,6 +50,9 @@ class Lodger(Actor):
     def _announce_death(self, failure: Failure) -> None:
         del self._actors.known[self.id]
         self._tasks.objects.unpin(refs_in(failure))
+        if self.spec.name is not None:  # callers pass it on, so none can learn of the death and still find the name
+            for peer in {visitor.link for visitor in self._visitors.values()}:
+                peer.put(ReleaseName(self.id))
         # Every node that has a handle may keep this, so it carries nothing that would have to be counted.
         death = failure if type(failure.cause) is bytes else replace(failure, cause=None)
         self.owner.put(Done(stay_id(self.id), [], 0, death))

@@ -210,7 +210,9 @@ class SharedObjects(Objects):
                 self.rebuild(id, cast(Blob, blob_in(payload)).node())
         if type(entry) is Proxy and entry.payload is None and not entry.is_watched:
             entry.is_watched = True
-            if (owner := self._peers.owner(id)).is_alive:
+            if (owner := self._peers.owner(id)) is self._peers.me:  # its own, which it had freed
+                self.resolve(id, lost(id), self._nobody)
+            elif owner.is_alive:
                 owner.put(Watch([id]))
             else:
                 self.resolve(id, _orphaned(id), self._nobody)

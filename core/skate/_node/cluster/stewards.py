@@ -46,7 +46,7 @@ class Stewards:
         if (steward := self.known.get(locate.actor)) is None:
             peer.put(p.Located(locate.actor, b"", 0, UNKNOWN_ACTOR))
         else:
-            steward.locate(peer, locate.stay)
+            steward.locate(peer, locate.stay, locate.is_urgent)
 
     def on_lodged(self, peer: Peer, lodged: p.Lodged) -> None:
         if (steward := self.known.get(lodged.actor)) is not None:
@@ -114,12 +114,14 @@ class Steward:
             task.inputs, task.args = (), b""
         self._answer(p.Located(self.id, peer.id, self._stay))
 
-    def locate(self, peer: Peer, stale: int) -> None:
+    def locate(self, peer: Peer, stale: int, is_urgent: bool) -> None:
         self._was_asked_for = True
         if self.death is not None:
             peer.put(p.Located(self.id, b"", 0, self.death))
         elif self._host is not None and self._stay > stale:
             peer.put(p.Located(self.id, self._host.id, self._stay))
+        elif self._host is None and is_urgent:
+            peer.put(p.Located(self.id, b"", 0))
         else:
             self._askers.add(peer)
 
@@ -164,6 +166,7 @@ class Steward:
         self._host = None
         if task.may_retry():
             task.retries_used += 1
+            self._answer(p.Located(self.id, b"", 0))
             self._dispatcher.on_bounced(task, to)
         else:
             self.bury(death_of(self.request.spec, reason, on_purpose=False))

@@ -114,29 +114,31 @@ class Stub:
                 self.bury(self.refusal)
             elif (owner := self._peers.owner(self.actor)).is_alive:
                 self._is_asking = True
-                owner.put(p.Locate(self.actor, self._stay))
+                owner.put(p.Locate(self.actor, self._stay, bool(self._spent()) and not self.is_doomed))
             else:
                 self.bury(m.Failure("ActorDiedError", "The actor died with the node where it was created."))
 
+    def _spent(self) -> list[Task]:
+        """Stranded calls that may not be made again."""
+        return [task for id in self._stranded if (task := self._calls.get(id)) is not None and not task.may_retry()]
+
     def on_located(self, located: p.Located) -> None:
-        self._is_asking, self._stay = False, located.stay
+        self._is_asking, self._stay = False, max(self._stay, located.stay)
         if located.death is not None:
+            self._peers.head.put(p.ReleaseName(self.actor))  # ahead of whatever its callers ask next
             self.bury(located.death)
             return
+        for task in () if self.is_doomed else self._spent():
+            del self._calls[task.id]
+            lost = m.Failure("ActorDiedError", f"The actor's node was lost. {self._stranded.pop(task.id)}")
+            self._tasks.finish(task, restarting(lost))
         if self.is_doomed or not (host := self._peers.get(located.node)).is_alive:
             self._locate()
             return
         self.host, stranded, self._stranded = host, self._stranded, {}
         for task in list(self._calls.values()):
-            if task.id not in stranded:
-                self._send(task, host)
-            elif task.may_retry():
-                task.retries_used += 1
-                self._send(task, host)
-            else:
-                del self._calls[task.id]
-                lost = m.Failure("ActorDiedError", f"The actor's node was lost. {stranded[task.id]}")
-                self._tasks.finish(task, restarting(lost))
+            task.retries_used += task.id in stranded
+            self._send(task, host)
 
     def lose_host(self) -> None:
         self.host = None
