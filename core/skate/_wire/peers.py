@@ -292,6 +292,12 @@ class Read(Message):
     size: int
 
 
+class Obsolete(Message):
+    """A blob that the receiver has read is freed, so a copy of it can never be wanted again."""
+
+    blob: bytes
+
+
 class Unreadable(Message):
     transfer: int
 
@@ -356,6 +362,7 @@ ToPeer: TypeAlias = (
     | Borrow
     | Read
     | Unreadable
+    | Obsolete
     | Petition
     | m.Reply
     | m.Watch

@@ -50,6 +50,10 @@ class StoreCopies:
     def release(self, id: bytes) -> None:
         self._spare[id] = time.monotonic() + _SPARE_S
 
+    def drop_spare(self, id: bytes) -> None:
+        if self._spare.pop(id, None) is not None:
+            self._places.pop(id).free()
+
     def drop_spares(self, due_by: float = float("inf")) -> None:
         while self._spare and next(iter(self._spare.values())) <= due_by:
-            self._places.pop(self._spare.popitem(last=False)[0]).free()
+            self.drop_spare(next(iter(self._spare)))

@@ -62,6 +62,7 @@ class ClusterNode(Node):
             p.Admitted: partial(self._on_admitted, core.peer_handlers[p.Admitted]),
             p.Read: Sources(self.loop, core.objects, self._store, self._packages, self._transport).on_read,
             p.Unreadable: lambda peer, news: self._transfers.on_unreadable(news.transfer),
+            p.Obsolete: lambda peer, news: self._copies.drop_spare(news.blob),
             p.Printed: self._on_printed,
             p.Shown: self._on_shown,
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from functools import partial
 
 from skate._node.cluster.objects import SharedObjects
@@ -15,7 +16,7 @@ from skate._node.cluster.transport import Transport
 from skate._node.loop import Loop
 from skate._node.store import Store
 from skate._wire.messages import Blob
-from skate._wire.peers import Read, Unreadable
+from skate._wire.peers import Obsolete, Read, Unreadable
 
 _MAPPED_FROM_BYTES = 256 * 1024
 
@@ -26,6 +27,7 @@ class Sources:
     ) -> None:
         self._loop, self._objects, self._store = loop, objects, store
         self._packages, self._transport = packages, transport
+        self._readers: dict[bytes, set[Peer]] = {}
 
     def on_read(self, peer: Peer, read: Read) -> None:
         try:
@@ -34,6 +36,20 @@ class Sources:
             peer.put(Unreadable(read.transfer))
         else:
             self._transport.send_chunk(peer.id, read.transfer, read.start, data)
+            if isinstance(read.source, Blob) and not (read.start or read.source.home):
+                self._note_reader(read.source.id, peer)
+
+    def _note_reader(self, blob: bytes, peer: Peer) -> None:
+        if blob not in self._readers:
+            entry = self._objects.entries[blob]
+            entry.on_free = partial(self._on_free, blob, entry.on_free)
+        self._readers.setdefault(blob, set()).add(peer)
+
+    def _on_free(self, blob: bytes, free_span: Callable[[], object] | None) -> None:
+        if free_span is not None:
+            free_span()
+        for peer in self._readers.pop(blob):
+            peer.put(Obsolete(blob))
 
     def _chunk(self, source: Blob | str, start: int, size: int) -> Data:
         if isinstance(source, str):
