@@ -6,12 +6,13 @@ The node only hands out spans. Clients write and read them, and a span never mov
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from skate._node.allocator import Allocator, Span, in_pages
@@ -70,6 +71,11 @@ class Store:
         """Frees what is kept only in case it is wanted again."""
         self._waiting: list[Request] = []
         self._last_used = 0.0
+
+    @cached_property
+    def window(self) -> memoryview:
+        """The whole arena, for copying to and from other nodes."""
+        return memoryview(mmap.mmap(self.arena.descriptor, 0))
 
     def allocate(self, allocate: Allocate, client: Client, number: int, now: float) -> None:
         def answer(place: Place | Failure) -> None:

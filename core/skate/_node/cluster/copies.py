@@ -39,6 +39,7 @@ class StoreCopies:
                 then(failure)
 
             transfer = Transfer(peer, blob, size, self.store.descriptors[place.on_disk], place.offset, finish)
+            transfer.window = self.store.window if place.may_map else None
             self._transfers.begin(transfer)
 
         self.store.reserve(size, begin, time.monotonic())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -61,7 +60,7 @@ class Sources:
         if source.on_disk or size < _MAPPED_FROM_BYTES or source.id not in self._objects.entries:
             return os.pread(descriptor, size, offset)
         # ZeroMQ encrypts straight from the store, later and on its own thread. The span must stay until it lets go.
-        mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=offset)
+        view = self._store.window[offset : offset + size]
         self._objects.pin((source.id,))
-        weakref.finalize(mapping, self._loop.call_soon, partial(self._objects.unpin, (source.id,)))
-        return memoryview(mapping)
+        weakref.finalize(view, self._loop.call_soon, partial(self._objects.unpin, (source.id,)))
+        return view

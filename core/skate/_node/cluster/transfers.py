@@ -12,8 +12,8 @@ from skate._node.cluster.peers import Peer
 from skate._wire.messages import Blob, Failure
 from skate._wire.peers import Read
 
-CHUNK_BYTES = 1024 * 1024
-_WINDOW_BYTES = 8 * CHUNK_BYTES
+CHUNK_BYTES = 2 * 1024 * 1024
+_WINDOW_BYTES = 4 * CHUNK_BYTES
 _PATIENCE_S = 2.0
 
 
@@ -26,9 +26,20 @@ class Transfer:
     offset: int
     then: Callable[[Failure | None], object]
     """If the other node dies it is given no failure, and the copy is not whole."""
+    window: memoryview | None = None
+    """A mapping of the descriptor, if that is a safe way to write."""
     number: int = 0
     asked: int = 0
     received: int = 0
+
+    def write(self, start: int, data: memoryview) -> None:
+        position = self.offset + start
+        if self.window is not None:
+            self.window[position : position + len(data)] = data
+            return
+        while data:
+            written = os.pwrite(self.descriptor, data, position)
+            data, position = data[written:], position + written
 
 
 @dataclass
@@ -83,10 +94,7 @@ class Transfers:
         line.bytes_asked -= read.size
         line.quiet_s = 0.0
         try:
-            position = transfer.offset + start
-            while data:
-                written = os.pwrite(transfer.descriptor, data, position)
-                data, position = data[written:], position + written
+            transfer.write(start, data)
         except OSError as error:
             text = f"Cannot copy {transfer.size:,} bytes from another node: {error.strerror}. Free some disk space."
             self._end(transfer, Failure("OutOfDiskError", text))
