@@ -185,7 +185,7 @@ class ClusterNode(Node):
         self.loop.flush()
         if self._transport.sockets.read_touched():
             self.loop.poll(0)
-        elif self._pool.free.get("CPU", m.UNITS) >= m.UNITS:
+        elif self._pool.free.get("CPU", m.UNITS) >= m.UNITS and not self._transport.is_hauling(self.core.now):
             self.loop.poll_eagerly(timeout)
         else:
             self.loop.poll(timeout)

@@ -28,6 +28,7 @@ from skate.exceptions import AuthenticationError
 
 BEAT_S = 0.5
 SILENCE_S = 8.0
+_HAULING_S = 0.01
 _REFUSALS_BELIEVED = 3
 
 HEADER = struct.Struct(f"!B{NODE_BYTES}s{NODE_BYTES}sQQ")
@@ -60,6 +61,7 @@ class Transport:
         self._channels: dict[bytes, Channel] = {}
         self._silent_s: dict[bytes, float] = {}
         self._ticked_at = self._beat_at = time.monotonic()
+        self._chunk_at = 0.0
 
     def listen(self, host: str, port: int) -> int:
         self._router, port = self.sockets.listen(host, port, self._on_called)
@@ -131,8 +133,13 @@ class Transport:
             self._channel(peer.id).send(encode(peer.take_packet()), now)
 
     def send_chunk(self, node: bytes, transfer: int, start: int, data: Data) -> None:
+        self._chunk_at = time.monotonic()
         header = HEADER.pack(Kind.CHUNK, self.peers.id, node, transfer, start)
         self._route(node, header, data, self._channel(node).is_relayed)
+
+    def is_hauling(self, now: float) -> bool:
+        """Whether chunks are coming or going, so that encrypting them needs the cores."""
+        return now - self._chunk_at < _HAULING_S
 
     def _channel(self, node: bytes) -> Channel:
         return self._channels.get(node) or self._channels.setdefault(node, Channel(partial(self._emit, node)))
@@ -190,6 +197,7 @@ class Transport:
             if neighbour == peers.head.id:
                 self._listener.on_turned_away(frame[HEADER.size :].decode())
         elif data is not None:
+            self._chunk_at = time.monotonic()
             self._listener.on_chunk(number, ack, data)
         elif (peer := peers.get(sender)).is_alive:
             body, was_relayed = frame[HEADER.size :], sender != neighbour
