@@ -108,7 +108,7 @@ def _start(options: dict[str, Any]) -> _engine.Engine:
         from skate._local import LocalEngine
 
         return LocalEngine(options)
-    from skate._cluster.launch import NODE_OPTIONS, has_started_nodes
+    from skate._cluster.launch import NODE_OPTIONS, has_started_nodes, starting
 
     options["runtime_env"] = inheritance.inherit(options.get("runtime_env", {}))
     address = options.get("address") or os.environ.get("SKATE_ADDRESS") or os.environ.get("RAY_ADDRESS")
@@ -118,9 +118,10 @@ def _start(options: dict[str, Any]) -> _engine.Engine:
         from skate._client.joining import join_cluster
 
         return join_cluster(address, options)
-    from skate._client.driver import start_private_cluster
+    with starting("skate._node.main", options) as node:
+        from skate._client.driver import meet_private_node  # meanwhile the node is importing too
 
-    return start_private_cluster(options)
+        return meet_private_node(node, options)
 
 
 def shutdown(_exiting_interpreter: bool = False) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from skate._client.engine import ClientEngine
 from skate._client.printer import print_until_closed
-from skate._cluster.launch import ended_early, starting
+from skate._cluster.launch import Starting, ended_early
 from skate._processes import describe_exit
 from skate._wire.framing import READ_BYTES, Decoder, frame
 from skate._wire.launch import JobConfig, Refusal, Welcome
@@ -83,11 +83,10 @@ class DriverEngine(ClientEngine):
             self.store.close()
 
 
-def start_private_cluster(options: dict[str, Any]) -> DriverEngine:
-    with starting("skate._node.main", options) as (process, connection, config):
-        if (met := meet(connection, [config, job_config(options)])) is None:
-            raise ended_early(config.session_dir)
-    return DriverEngine(connection, *met, process).set_environment(options.get("runtime_env", {}))
+def meet_private_node(node: Starting, options: dict[str, Any]) -> DriverEngine:
+    if (met := meet(node.connection, [node.config, job_config(options)])) is None:
+        raise ended_early(node.config.session_dir)
+    return DriverEngine(node.connection, *met, node.process).set_environment(options.get("runtime_env", {}))
 
 
 def meet(connection: socket.socket, greeting: list[object]) -> tuple[Welcome, list[int]] | None:

@@ -1,4 +1,4 @@
-"""Starts a node's process."""
+"""Starts a node's process. It imports little until then, so that both processes do their importing at once."""
 
 from __future__ import annotations
 
@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skate._cluster.folders import TEMP_DIR_OPTIONS, make_session_dir, root_path
 from skate._processes import die_with, python_command
-from skate._wire.framing import Decoder, frame
-from skate._wire.launch import Membership, NodeConfig, Refusal
-from skate._wire.messages import Failure
 from skate.exceptions import RaySystemError
 
 if TYPE_CHECKING:
     from skate._cluster.records import Record
+    from skate._wire.launch import Membership, NodeConfig
 
 NODE_OPTIONS = (
     *("num_cpus", "num_gpus", "resources", "object_store_memory", "_memory", "memory_limit"),
@@ -75,6 +73,9 @@ def start_node(
 ) -> tuple[subprocess.Popen[bytes], Record]:
     """Start a head, or a node that joins one, and return once it is part of the cluster."""
     from skate._cluster.records import Record
+    from skate._wire.framing import Decoder, frame
+    from skate._wire.launch import Refusal
+    from skate._wire.messages import Failure
 
     with starting("skate._node.cluster.main", options, dies_with_caller) as (process, connection, config), connection:
         answers: list[Refusal | bytes] = []
@@ -102,6 +103,8 @@ def ended_early(session_dir: str) -> RaySystemError:
 
 
 def _node_config(options: Mapping[str, Any], folder: str) -> NodeConfig:
+    from skate._wire.launch import NodeConfig
+
     def whole(name: str) -> int | None:
         return int(options[name]) if name in options else None
 

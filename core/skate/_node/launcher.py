@@ -16,6 +16,7 @@ from typing import Protocol
 from skate._node.clients import Flavor, Job, Worker
 from skate._node.logs import Relay
 from skate._node.loop import Link, Loop, TaskChannel
+from skate._node.server_process import ServerProcess
 from skate._node.servers import Server, Servers
 from skate._wire.launch import Exited, Setup, Spawn, Spawned, Stop, WorkerDescriptors
 from skate._wire.messages import Exit, LogLevels, ToNode
@@ -60,9 +61,9 @@ class Process:
 
 
 class ProcessLauncher:
-    def __init__(self, node: Owner, loop: Loop, store: tuple[int, int]) -> None:
-        self._node, self._loop = node, loop
-        self.servers = Servers(loop, store, self._on_news)
+    def __init__(self, node: Owner, loop: Loop, store: tuple[int, int], first: ServerProcess) -> None:
+        self._node, self._loop, self._store = node, loop, store
+        self.servers = Servers(loop, first, self._on_news)
         self.processes: dict[bytes, Process] = {}
         self.retired: set[Worker] = set()
         self._unprepared: dict[bytes, Process] = {}
@@ -149,7 +150,8 @@ class ProcessLauncher:
                 return descriptor
 
             link, channel = connect(process.link), connect(process.channel)
-            descriptors = WorkerDescriptors(link, channel, own(process.channel.open_pipe()), pipe(False), pipe(True))
+            tickets, store = own(process.channel.open_pipe()), [own(os.dup(each)) for each in self._store]
+            descriptors = WorkerDescriptors(link, channel, tickets, pipe(False), pipe(True), *store)
             undo.pop_all()
         process.link.listen(ToNode, partial(self._node.on_messages, worker), partial(self._on_link_end, worker))
         by_exec = not self._may_fork or _needs_exec(worker.flavor)

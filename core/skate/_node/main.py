@@ -7,19 +7,26 @@ import signal
 import socket
 import sys
 import traceback
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from skate._node.loop import Link
-from skate._node.node import Node
+from skate._node.server_process import ServerProcess
 from skate._processes import adopt_orphans
-from skate._wire.framing import Decoder, frame
-from skate._wire.launch import JobConfig, NodeConfig, Refusal
+
+if TYPE_CHECKING:
+    from skate._node.node import Node
 
 
 def main() -> None:
+    server = ServerProcess()  # it does its importing while this process does
+
+    from skate._node.loop import Link
+    from skate._node.node import Node
+    from skate._wire.framing import frame
+    from skate._wire.launch import JobConfig, NodeConfig, Refusal
+
     connection, driver, (config, job) = greeting(NodeConfig | JobConfig)
     try:
-        node = Node(config)
+        node = Node(config, server)
     except (ValueError, OSError) as error:
         connection.sendall(frame([Refusal(str(error))]))
         return
@@ -31,6 +38,8 @@ def main() -> None:
 
 def greeting(kinds: Any) -> tuple[socket.socket, int, list[Any]]:
     """The socket to whoever started this process, its process id, and the first thing that it says."""
+    from skate._wire.framing import Decoder
+
     descriptor, parent, folder_lock = map(int, sys.argv[1:])
     for inherited in (descriptor, folder_lock):
         os.set_inheritable(inherited, False)

@@ -20,6 +20,7 @@ from skate._node.loop import Link, Loop
 from skate._node.memory import MemoryWatch
 from skate._node.questions import Questions
 from skate._node.resources import Pool
+from skate._node.server_process import ServerProcess
 from skate._node.store import Store
 from skate._wire import ids
 from skate._wire import messages as m
@@ -35,7 +36,7 @@ _UNREAD_ERRORS_QUIET_S = 5.0
 class Node:
     """The whole of a private cluster. One of several extends it."""
 
-    def __init__(self, config: NodeConfig, is_head: bool = True) -> None:
+    def __init__(self, config: NodeConfig, server: ServerProcess, is_head: bool = True) -> None:
         self.config = config
         self.relays: dict[Job, Relay] = {}
         self._id = os.urandom(ids.NODE_BYTES)
@@ -60,7 +61,7 @@ class Node:
         self._pool = _measure(config, self._memory.total - capacity, is_head)
         self.core = self._make_core()
         self._store = Store(self.core.objects, self.loop.call_soon, capacity, config.spill_dir, config.spill_quota)
-        self._launcher = ProcessLauncher(self, self.loop, self._store.descriptors)
+        self._launcher = ProcessLauncher(self, self.loop, self._store.descriptors, server)
         self._questions = Questions(self.core, self._store, self._id.hex(), config.address)
         self._handlers = self.core.handlers | {
             m.Ask: self._questions.on_ask,
@@ -111,7 +112,13 @@ class Node:
     def _exchange(self, timeout: float) -> None:
         """Send what has been decided, and handle what comes next."""
         self.loop.flush()
-        self.loop.poll(timeout)
+        self._await_news(timeout)
+
+    def _await_news(self, timeout: float) -> None:
+        if self._pool.free.get("CPU", m.UNITS) >= m.UNITS:
+            self.loop.poll_eagerly(timeout)
+        else:
+            self.loop.poll(timeout)
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -170,7 +177,6 @@ class Node:
             threads,
             self._descriptor_limit,
             self._umask,
-            self._store.descriptors,
         )
 
     def on_messages(self, client: Client, messages: list[m.ToNode]) -> None:

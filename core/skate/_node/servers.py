@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import socket
 import subprocess
 from collections.abc import Callable
 from functools import partial
 
 from skate._node.loop import Link, Loop
-from skate._processes import describe_exit, kill_strays, python_command
+from skate._node.server_process import ServerProcess
+from skate._processes import describe_exit, kill_strays
 from skate._wire.launch import PRELOADABLE, Exited, FromServer, Serving, Spawned
 
 
 class Server:
-    def __init__(self, loop: Loop, modules: frozenset[str], store: tuple[int, int]) -> None:
-        self.modules = modules
+    def __init__(self, loop: Loop, launched: ServerProcess) -> None:
+        self.modules, self.process = launched.modules, launched.process
         self.workers: set[bytes] = set()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            names = [name for name in PRELOADABLE if name in modules]
-            command = python_command("skate._worker.server", theirs.fileno(), os.getpid(), *names)
-            self.process = subprocess.Popen(command, pass_fds=(theirs.fileno(), *store))
         self.link = Link(loop)
-        self.link.attach(ours)
+        self.link.attach(launched.connection)
 
 
 class Servers:
-    def __init__(self, loop: Loop, store: tuple[int, int], on_news: Callable[[Spawned | Exited], None]) -> None:
-        self._loop, self._store, self._on_news = loop, store, on_news
+    def __init__(self, loop: Loop, first: ServerProcess, on_news: Callable[[Spawned | Exited], None]) -> None:
+        self._loop, self._on_news = loop, on_news
         self._all: list[Server] = []
         self._closing: list[subprocess.Popen[bytes]] = []
         self._warming: Server | None = None
         self._wanted: frozenset[str] = frozenset()
         self._refused: frozenset[str] = frozenset()
-        self._serving: Server | None = self._start(frozenset())
+        self._serving: Server | None = self._adopt(first)
 
     def serving(self) -> Server:
         if self._serving is None:
-            self._serving = self._start(frozenset())
+            self._serving = self._adopt(ServerProcess())
         return self._serving
 
     def want(self, modules: list[str]) -> None:
@@ -49,14 +43,14 @@ class Servers:
         wanted = self._wanted - self._refused
         if self._warming is None and self._serving is not None and wanted - self._serving.modules:
             with contextlib.suppress(OSError):
-                self._warming = self._start(wanted)
+                self._warming = self._adopt(ServerProcess(*(name for name in PRELOADABLE if name in wanted)))
         for server in [server for server in self._all if server not in (self._serving, self._warming)]:
             if not server.workers:
                 self._close(server)
         self._closing = [process for process in self._closing if process.poll() is None]
 
-    def _start(self, modules: frozenset[str]) -> Server:
-        server = Server(self._loop, modules, self._store)
+    def _adopt(self, launched: ServerProcess) -> Server:
+        server = Server(self._loop, launched)
         server.link.listen(FromServer, partial(self._on_messages, server), partial(self._on_death, server))
         self._all.append(server)
         return server

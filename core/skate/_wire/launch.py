@@ -77,8 +77,6 @@ class Setup(Message):
     threads: int
     descriptor_limit: int
     umask: int
-    store: tuple[int, int]
-    """The descriptors of the arena and the spill file, which every worker inherits."""
 
 
 def package_folder(session_dir: str, job: str, package: str = "") -> str:
@@ -92,6 +90,8 @@ class WorkerDescriptors(NamedTuple):
     tickets: int
     stdout: int
     stderr: int
+    arena: int
+    spill: int
 
 
 TICKET_BYTES = 8

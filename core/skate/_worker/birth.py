@@ -103,7 +103,7 @@ def _adjust_preloaded() -> None:
 def _serve(setup: Setup, descriptors: WorkerDescriptors, problem: str | None) -> NoReturn:
     try:
         _settle_in(setup, descriptors)
-        engine = WorkerEngine(socket.socket(fileno=descriptors.link), setup)
+        engine = WorkerEngine(socket.socket(fileno=descriptors.link), setup, (descriptors.arena, descriptors.spill))
         _session.install_worker_engine(engine)
         Runner(engine, descriptors, problem).run()
     except BaseException:
@@ -114,7 +114,13 @@ def _serve(setup: Setup, descriptors: WorkerDescriptors, problem: str | None) ->
 
 
 def _settle_in(setup: Setup, descriptors: WorkerDescriptors) -> None:
-    for descriptor in (descriptors.link, descriptors.channel, descriptors.tickets, *setup.store):
+    for descriptor in (
+        descriptors.link,
+        descriptors.channel,
+        descriptors.tickets,
+        descriptors.arena,
+        descriptors.spill,
+    ):
         os.set_inheritable(descriptor, False)
     output.install()
     with contextlib.suppress(OSError):  # a full disk only costs the stack of a crash

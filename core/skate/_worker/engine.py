@@ -23,8 +23,8 @@ _EARLY_CANCELS_KEPT = 10_000
 
 
 class WorkerEngine(ClientEngine):
-    def __init__(self, connection: socket.socket, setup: Setup) -> None:
-        super().__init__(connection, setup.welcome, setup.store, setup.env)
+    def __init__(self, connection: socket.socket, setup: Setup, store: tuple[int, int]) -> None:
+        super().__init__(connection, setup.welcome, store, setup.env)
         self.setup = setup
         self.actor: m.Become | None = None
         self.placement: m.Placement | None = None

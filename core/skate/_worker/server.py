@@ -32,6 +32,7 @@ _STACK_CHARS = 20_000
 
 def main() -> None:
     connection = socket.socket(fileno=int(sys.argv[1]))
+    os.umask(0o077)
     _processes.adopt_orphans()
     _processes.die_with(int(sys.argv[2]))
     _preload(sys.argv[3:])

@@ -26,6 +26,7 @@ from skate._node.cluster.transport import SILENCE_S, Transport
 from skate._node.logs import Relay
 from skate._node.loop import Link
 from skate._node.node import Node
+from skate._node.server_process import ServerProcess
 from skate._wire import messages as m
 from skate._wire import peers as p
 from skate._wire.launch import JobConfig, Membership, NodeConfig
@@ -42,7 +43,7 @@ class ClusterNode(Node):
         self._membership = membership
         self._transfers = Transfers()
         self._copies = StoreCopies(self._transfers)
-        super().__init__(config, is_head=membership.head is None)
+        super().__init__(config, ServerProcess(), is_head=membership.head is None)
         core, peers = self.core, self.core.peers
         self._copies.store, self._copies.peers, self._transport.peers = self._store, peers, peers
         self._store.on_shortage = self._copies.drop_spares
@@ -185,10 +186,10 @@ class ClusterNode(Node):
         self.loop.flush()
         if self._transport.sockets.read_touched():
             self.loop.poll(0)
-        elif self._pool.free.get("CPU", m.UNITS) >= m.UNITS and not self._transport.is_hauling(self.core.now):
-            self.loop.poll_eagerly(timeout)
-        else:
+        elif self._transport.is_hauling(self.core.now):
             self.loop.poll(timeout)
+        else:
+            self._await_news(timeout)
 
     def _tick(self, now: float) -> None:
         super()._tick(now)
