@@ -75,7 +75,7 @@ def test_what_fits_nowhere_warns_and_waits_for_a_node(nodes, caplog, capfd):
     task, actor = where.options(num_gpus=0.5).remote(), Log.options(num_gpus=0.5).remote()
     seen = []
     until(lambda: seen.append(capfd.readouterr().err) or (caplog.text + "".join(seen)).count("which no node has") == 2)
-    late = nodes.add_node(num_gpus=1)
+    late = nodes.add_node(num_cpus=2, num_gpus=1)  # the actor keeps one CPU, and may come first
     assert skate.get([task, actor.run.remote(here)]) == [late.node_id] * 2
     assert skate.get(actor.run.remote(lambda: os.environ["CUDA_VISIBLE_DEVICES"])) == "0"
 

@@ -128,6 +128,7 @@ def test_object_outlives_the_process_that_made_it():
     pid, refs = skate.get(maker.call.remote(lambda: (os.getpid(), [skate.put(sevens()), call.remote(sevens)])))
     os.kill(pid, signal.SIGKILL)
     until(lambda: is_gone(pid))
+    skate.wait(refs, num_returns=2)  # nothing else may be stored during the churn
     churn()
     assert all(map(is_intact, skate.get(refs)))
 
