@@ -20,7 +20,7 @@ import skate
 HERE = Path(__file__).resolve().parent
 GROUPS = ("start", "calls", "graphs", "objects", "nodes")
 LAUNCH, MEMORY = "Launch to first result, ms", "Idle memory, MiB"
-TRANSFER, SLOWEST_CALL = "Transfer, GiB/s", "Slowest call in a transfer, ms"
+SLOWEST_CALL = "Slowest call in a transfer, ms"
 LOWER_IS_BETTER = (LAUNCH, MEMORY, SLOWEST_CALL)
 
 Figures = dict[str, float]
@@ -46,7 +46,9 @@ def measure_nodes(launcher: list[str], cpus: int, seconds: float) -> Figures:
         figures: Figures = dict(map(json.loads, results(process)))
     with sandbox.started([sys.executable, str(HERE / "bare_curve.py")]) as process:
         (bare,) = map(float, results(process))
-    return figures | {"Transfer, share of bare CURVE": figures[TRANSFER] / bare}
+    return figures | {
+        f"{which}, share of bare CURVE": figures[f"{which} transfers, GiB/s"] / bare for which in ("First", "Later")
+    }
 
 
 def measure(group: str, launcher: list[str], cpus: int, seconds: float) -> Figures:

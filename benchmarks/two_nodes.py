@@ -75,7 +75,8 @@ def figures(seconds: float) -> Figures:
     yield "Remote pipelined tasks/s", per_second(lambda: pipeline(successor, 0, 1), seconds)
     yield "Remote actor round trips/s", per_second(lambda: round_trip(actor.successor), seconds)
     yield "Remote pipelined actor calls/s", per_second(lambda: pipeline(actor.successor, 0, 1), seconds)
-    yield "Transfer, GiB/s", LARGE / 2**30 / statistics.median(fetch_s(*far) for far in far_objects())
+    for name in ("First transfers, GiB/s", "Later transfers, GiB/s"):
+        yield name, LARGE / 2**30 / statistics.median(fetch_s(*far) for far in far_objects())
     yield "Slowest call in a transfer, ms", 1000 * statistics.median(slowest_call_s(actor, *f) for f in far_objects())
 
 
