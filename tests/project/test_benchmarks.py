@@ -38,7 +38,7 @@ def test_an_advantage_above_one_always_favours_skate():
     assert list(compare.rows(rounds)) == [["Tasks/s", "3,000", "300", "10.0x"], [compare.LAUNCH, "50", "400", "8.0x"]]
 
 
-@pytest.mark.parametrize(("groups", "count"), [("start calls graphs objects", 16), ("nodes", 7)])
+@pytest.mark.parametrize(("groups", "count"), [("start calls graphs objects", 16), ("nodes", 9)])
 def test_every_figure_is_measured(namespaces, groups, count):
     table = output_of("compare.py", f"{groups} --rounds 1 --seconds 0.001")
     assert len(re.findall(r"^\| .+ \| +[\d,.]+ \|$", table, re.MULTILINE)) == count
