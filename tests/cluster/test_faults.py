@@ -121,6 +121,17 @@ def test_refs_inside_arguments_are_made_again_too(nodes):
     assert skate.get(merged)[0] == 6
 
 
+def test_a_result_whose_task_used_an_actor_that_has_been_dropped_is_lost(nodes):
+    helper = Log.options(**on(nodes.b)).remote()
+    pid = skate.get(helper.run.remote(os.getpid))
+    result = ready_at(nodes.a, run, lambda actor: np.ones(400_000) + len(skate.get(actor.read.remote())), helper)
+    del helper
+    until(lambda: is_gone(pid))
+    nodes.remove_node(nodes.a)
+    with pytest.raises(ObjectLostError, match="cannot be made again"):
+        skate.get(result)
+
+
 def test_a_retried_task_waits_for_an_input_that_is_being_made_again(nodes, tmp_path):
     def make():
         if here() != first:

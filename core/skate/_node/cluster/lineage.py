@@ -87,7 +87,7 @@ class Lineage:
         entry, recipe = objects.entries.get(id), self.recipes.get(id)
         if entry is None or entry.payload is not None or id in self._tasks.unfinished:
             return
-        if recipe is None or not (node in recipe.losses or recipe.task.may_retry()):
+        if recipe is None or not self._can_follow(recipe, node):
             text = (
                 f"The object {id.hex()} was lost along with the node {node.hex()}, and cannot be made again. Only the "
                 "single result of a task with retries left can be, and only while its arguments exist or can be too."
@@ -101,6 +101,12 @@ class Lineage:
         recipe.losses.add(node)
         self._tasks.enter(replace(recipe.task, parent=None, children=None, missing=0, retries_used=retries_used))
         objects.unpin(gone)
+
+    def _can_follow(self, recipe: Recipe, node: bytes) -> bool:
+        sources = (self._objects.entries, recipe.small_inputs, self.recipes, self._tasks.unfinished)
+        own = (id for id in _ingredients(recipe.task) if node_of(id) == self._peers.id)
+        has_all = all(any(id in source for source in sources) for id in own)
+        return has_all and (node in recipe.losses or recipe.task.may_retry())
 
     def _revive(self, id: bytes, user: Recipe, node: bytes) -> None:
         objects, job = self._objects, user.task.caller.job
