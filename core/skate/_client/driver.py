@@ -18,7 +18,7 @@ from skate._processes import describe_exit
 from skate._wire.framing import READ_BYTES, Decoder, frame
 from skate._wire.launch import JobConfig, Refusal, Welcome
 from skate._wire.messages import Env, Failure, LogLevels
-from skate.exceptions import NodeDiedError, RaySystemError
+from skate.exceptions import RaySystemError
 
 _levels_probe: Any = logging.getLogger("skate._levels")
 """`logging` empties every logger's cache when any level changes, which is the only cheap sign that one has."""
@@ -72,7 +72,7 @@ class DriverEngine(ClientEngine):
         self.is_shut_down = True
         if self._node is None:
             self.store.detach_arrays()
-        with contextlib.suppress(RaySystemError, NodeDiedError):
+        with contextlib.suppress(RaySystemError):
             self.link.send(None)  # which errors it has read, so that they are not reported as unhandled
         self.link.close(Failure("RaySystemError", "The cluster that this belongs to has been shut down."))
         try:

@@ -46,8 +46,9 @@ class Lineage:
             recipe.task = task
         if recipe is not None or (entry := objects.entries.get(task.id)) is None or not task.may_retry():
             return
-        small = {id: value for id in _ingredients(task) if type(value := objects.stored(id)) is bytes}
-        parents = [self.recipes[id] for id in _ingredients(task) if id in self.recipes]
+        ingredients = _ingredients(task)
+        small = {id: value for id in ingredients if type(value := objects.stored(id)) is bytes}
+        parents = [self.recipes[id] for id in ingredients if id in self.recipes]
         blob = blob_in(task.args)
         args = task.args.data if isinstance(task.args, Parcel) else task.args
         size = _OVERHEAD_BYTES + sum(map(len, small.values())) + (len(args) if type(args) is bytes else sum(args.sizes))  # type: ignore[union-attr]
