@@ -36,6 +36,6 @@ $(VENV)/.demo: $(VENV)/.skate examples/requirements.txt
 	$(PIP_INSTALL) --requirement examples/requirements.txt
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.skate examples/requirements.txt requirements-dev.txt
-	$(PIP_INSTALL) --requirement requirements-dev.txt
+$(VENV)/.dev: $(VENV)/.skate examples/requirements.txt requirements-dev.txt $(wildcard tests/*/requirements.txt)
+	$(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[dashboard,serve,train,tune]'
 	touch $@

@@ -1,12 +1,27 @@
 """The table of commands, with their help."""
 
+from importlib.metadata import entry_points
+
 import click
 
 from skate._cli import auth, job, run, start, status, stop
 from skate._version import __version__
 
+COMMANDS_GROUP = "skate.commands"
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+class _WithLibraries(click.Group):
+    """Libraries add commands through an entry point. Each is loaded only when it is named or listed."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*super().list_commands(ctx), *entry_points(group=COMMANDS_GROUP).names})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        offered = (entry.load() for entry in entry_points(group=COMMANDS_GROUP, name=cmd_name))
+        return super().get_command(ctx, cmd_name) or next(offered, None)
+
+
+@click.group(cls=_WithLibraries, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def skate() -> None:
     """Run Python functions and classes in parallel, with Ray's interface."""
