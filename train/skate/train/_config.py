@@ -120,6 +120,7 @@ class ScalingConfig:
     accelerator_type: str | None = None
     trainer_resources: Mapping[str, float] | None = None
     use_tpu: bool = False
+    elastic_resize_monitor_interval_s: float = 60.0
 
     def __post_init__(self) -> None:
         if self.use_tpu:
@@ -137,6 +138,7 @@ class ScalingConfig:
         check_type("accelerator_type", self.accelerator_type, (str, type(None)), "a string")
         _check_resources("resources_per_worker", self.resources_per_worker)
         _check_resources("trainer_resources", self.trainer_resources)
+        check_amount("elastic_resize_monitor_interval_s", self.elastic_resize_monitor_interval_s)
         if self.use_gpu != (self.num_gpus_per_worker > 0):
             raise ValueError(
                 f"use_gpu={self.use_gpu} contradicts resources_per_worker={self.resources_per_worker}. "

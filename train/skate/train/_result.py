@@ -55,14 +55,16 @@ class Result:
         if manifest is None and not folder.exists(HISTORY_FILE):
             raise FileNotFoundError(f"{folder} holds no run. Give the folder that was a result's `path`.")
         rows = read_history(folder)
+        last = rows[-1] if rows else None
         if manifest is not None:
             stored = {entry.name: entry.metrics for entry in manifest.checkpoints}
+            last = last if manifest.status == "running" else manifest.metrics
         else:
             stored = {row["checkpoint_dir_name"]: row for row in reversed(rows) if row.get("checkpoint_dir_name")}
             stored = dict(reversed(stored.items()))
         kept = [(checkpoint_in(folder / name), metrics) for name, metrics in stored.items() if folder.exists(name)]
         return cls(
-            rows[-1] if rows else None,
+            last,
             kept[-1][0] if kept else None,
             RuntimeError(folder.read(ERROR_FILE).decode(errors="replace")) if folder.exists(ERROR_FILE) else None,
             folder.path,

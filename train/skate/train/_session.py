@@ -80,6 +80,10 @@ class Session:
     def get_dataset_shard(self, name: str) -> Any:
         raise RuntimeError("get_dataset_shard() works only in the training function of a trainer that has datasets.")
 
+    def meet(self, call: str, value: Any) -> Any:
+        """Wait until every rank has made this call, and return rank 0's value."""
+        return value
+
 
 _OUTSIDE = Session()
 _of_thread: ContextVar[Session | None] = ContextVar("skate.train.session", default=None)
@@ -102,6 +106,10 @@ def current() -> Session | None:
     return _of_thread.get() or (_of_process[-1] if _of_process else None)
 
 
+def current_or_default() -> Session:
+    return current() or _OUTSIDE
+
+
 def report(
     metrics: Mapping[str, Any], checkpoint: Checkpoint | None = None, checkpoint_dir_name: str | None = None
 ) -> None:
@@ -112,7 +120,7 @@ def report(
         _check_is_folder(checkpoint)
     if checkpoint_dir_name is not None:
         check_folder_name("checkpoint_dir_name", checkpoint_dir_name)
-    (current() or _OUTSIDE).report(plain(dict(metrics)), checkpoint, checkpoint_dir_name)
+    current_or_default().report(plain(dict(metrics)), checkpoint, checkpoint_dir_name)
 
 
 def _check_is_folder(checkpoint: Checkpoint) -> None:
@@ -125,13 +133,13 @@ def _check_is_folder(checkpoint: Checkpoint) -> None:
 
 def get_checkpoint() -> Checkpoint | None:
     """The checkpoint to go on from, or None at a fresh start."""
-    return (current() or _OUTSIDE).get_checkpoint()
+    return current_or_default().get_checkpoint()
 
 
 def get_context() -> TrainContext:
-    return (current() or _OUTSIDE).context
+    return current_or_default().context
 
 
 def get_dataset_shard(dataset_name: str | None = None) -> Any:
     """This rank's part of one of the trainer's `datasets`. The name may be left out if there is only one."""
-    return (current() or _OUTSIDE).get_dataset_shard(dataset_name or "")
+    return current_or_default().get_dataset_shard(dataset_name or "")

@@ -1,0 +1,37 @@
+"""What a framework supplies to a group of workers."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any, Protocol
+
+from skate.train._lockstep import Progress
+from skate.train._seats import Seat
+
+
+class UnusableSetup(ValueError):
+    """The group cannot start as it was configured, and a restart would not help."""
+
+
+class Backend(Protocol):
+    """It is made in the driver without importing the framework, and each rank gets a copy."""
+
+    preload: tuple[str, ...]
+    """Modules that every rank will import."""
+    spins: bool
+    """Whether a rank that waits for its peers keeps a CPU busy."""
+
+    def open_rendezvous(self, seat: Seat) -> Any:
+        """On rank 0: return what the ranks need to find each other."""
+
+    def join(self, seat: Seat, rendezvous: Any) -> None:
+        """On every rank at once, on the training thread."""
+
+    def progress(self) -> Progress:
+        """On any thread."""
+
+    def is_in_collective(self, frame: FrameType) -> bool:
+        """Whether a thread whose innermost frame this is may be waiting for peers."""
+
+    def is_peer_failure(self, error: BaseException) -> bool:
+        """Whether the error may only be the echo of another rank's trouble."""

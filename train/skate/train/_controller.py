@@ -1,0 +1,173 @@
+"""Sees one run through: starts a group, records its reports, and starts another when it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from skate.train._backend import Backend
+from skate.train._callback import RunContext
+from skate.train._checkpoint import Checkpoint
+from skate.train._delivery import Inbox, Parcel, pack
+from skate.train._group import HopelessError, Listener, WorkerGroup
+from skate.train._metrics import score
+from skate.train._progress import ProgressDisplay
+from skate.train._rank import Report, Standing, rank_session
+from skate.train._records import Records
+from skate.train._reservation import capacity, room_for_more
+from skate.train._result import Result
+from skate.train._session import TrainContext
+from skate.train.error import TrainingFailedError, WorkerGroupError
+
+logger = logging.getLogger("skate.train")
+
+
+@dataclass(frozen=True)
+class Job:
+    function: Callable[..., Any]
+    backend: Backend
+    options: RunContext
+    context: TrainContext
+    make_shards: Callable[[int], list[dict[str, Any]]]
+    first_checkpoint: Checkpoint | None
+
+
+class _Stopped(Exception):
+    """`RunConfig.stop` has been met."""
+
+
+class _Outgrown(Exception):
+    """There is room for more workers, and a checkpoint has just been stored."""
+
+
+class Controller(Listener):
+    def __init__(self, job: Job, records: Records, display: ProgressDisplay) -> None:
+        self._job, self._records, self._display = job, records, display
+        self._config, self._scaling = job.options.run_config, job.options.scaling_config
+        self._packed: Parcel | None = None
+        self._size, self._sized_at = 0, 0.0
+
+    def run(self) -> Result:
+        try:
+            return self._end("finished", return_value=self._attempt_until_done())
+        except _Stopped:
+            return self._end("stopped")
+        except TrainingFailedError as error:
+            error.result = self._end("failed", error)
+            raise
+        except BaseException as error:
+            with contextlib.suppress(OSError):  # the storage may be what failed
+                self._end(*(("failed", error) if isinstance(error, Exception) else ("interrupted", None)))
+            raise
+
+    def _end(self, status: str, error: BaseException | None = None, return_value: Any = None) -> Result:
+        result = self._records.end(status, error, return_value)
+        result.config = self._job.options.train_loop_config
+        self._display.ended(status, str(self._records.folder))
+        return result
+
+    def _attempt_until_done(self) -> Any:
+        failures, allowed = 0, self._config.failure_config.max_failures
+        while True:
+            try:
+                return self._attempt()
+            except _Outgrown:
+                logger.warning("There is room for more than %d workers. Restarting %s.", self._size, self._origin())
+            except WorkerGroupError as error:
+                failures += 1
+                for callback in self._config.callbacks or ():
+                    callback.after_exception(self._job.options, error.worker_failures)
+                if isinstance(error, HopelessError) or 0 <= allowed < failures:
+                    cause = next(iter(error.worker_failures.values()))
+                    raise WorkerGroupError(str(error), error.worker_failures) from getattr(cause, "cause", None)
+                limit = f" of {allowed}" if allowed > 0 else ""
+                logger.warning("%s\nRestarting %s (restart %d%s).", error, self._origin(), failures, limit)
+
+    def _origin(self) -> str:
+        return f"from {latest.path}" if (latest := self._standing().latest) else "from the beginning"
+
+    def _attempt(self) -> Any:
+        job = self._job
+        self._records.rewind()
+        with WorkerGroup(self._scaling, job.backend, job.context, self._config.worker_runtime_env) as group:
+            self._note_size(len(group))
+            self._display.started(len(group), nodes=group.seats[-1].node_rank + 1)
+            shared = job.function, job.options.train_loop_config or {}, self._records.inbox, self._standing()
+            return group.run_each(_train, [(*shared, own) for own in job.make_shards(len(group))], self)[0]
+
+    def _note_size(self, size: int) -> None:
+        if size < self._scaling.max_workers:
+            logger.warning(
+                "There is room for %d of %d workers, so training uses those.", size, self._scaling.max_workers
+            )
+        self._size, self._sized_at = size, time.monotonic()
+
+    def _standing(self) -> Standing:
+        return Standing(self._records.latest or self._job.first_checkpoint, self._records.next_name)
+
+    def pack_latest(self) -> Parcel:
+        latest = self._standing().latest
+        assert latest is not None
+        self._packed = self._packed or pack(latest)
+        return self._packed
+
+    def on_reports(self, reports: list[Report]) -> Standing | None:
+        names = {report.checkpoint_dir_name for report in reports if report.parcel is not None}
+        if len(names) > 1:
+            message = f"The ranks gave one checkpoint different names: {names}. Use the same checkpoint_dir_name."
+            raise HopelessError(message, {0: ValueError(message)})
+        metrics, parcels = reports[0].metrics, [report.parcel for report in reports if report.parcel is not None]
+        checkpoint = self._records.add(metrics, parcels, names.pop() if names else None)
+        self._display.reported(len(self._records.history.rows), metrics)
+        for callback in self._config.callbacks or ():
+            callback.after_report(self._job.options, [report.metrics for report in reports], checkpoint)
+        if _is_met(self._config.stop, str(self._config.name), self._records.history.rows[-1]):
+            raise _Stopped
+        if checkpoint is None:
+            return None
+        self._packed = None
+        if self._can_grow():
+            raise _Outgrown
+        return self._standing()
+
+    def _can_grow(self) -> bool:
+        scaling = self._scaling
+        is_due = time.monotonic() - self._sized_at >= scaling.elastic_resize_monitor_interval_s
+        if self._size == scaling.max_workers or not is_due:
+            return False
+        self._sized_at = time.monotonic()
+        return capacity(scaling) > self._size and room_for_more(scaling)
+
+
+def _is_met(stop: Any, name: str, row: dict[str, Any]) -> bool:
+    if isinstance(stop, Mapping):
+        return any((value := score(row, metric)) is not None and value >= limit for metric, limit in stop.items())
+    return stop is not None and bool(stop(name, row) or (hasattr(stop, "stop_all") and stop.stop_all()))
+
+
+def takes_config(function: Callable[..., Any]) -> bool:
+    signature = inspect.signature(function)
+    for args in ([{}], []):
+        with contextlib.suppress(TypeError):
+            signature.bind(*args)
+            return bool(args)
+    raise ValueError(
+        f"The training function must take no argument or one, its config, but its signature is {signature}. "
+        "Put the other values in train_loop_config, or bind them with functools.partial."
+    )
+
+
+def _train(
+    function: Callable[..., Any], config: dict[str, Any], inbox: Inbox, standing: Standing, shards: dict[str, Any]
+) -> Any:
+    """What each rank runs. Only rank 0's result is kept, so the others' need not pickle."""
+    session = rank_session()
+    assert session is not None
+    session.begin(inbox, standing, shards)
+    value = function(config) if takes_config(function) else function()
+    return value if session.seat.world_rank == 0 else None

@@ -1,0 +1,195 @@
+"""One worker of a group. Its actor trains on one thread, and answers the driver on others."""
+
+from __future__ import annotations
+
+import os
+import queue
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import skate
+from skate.train._backend import Backend
+from skate.train._checkpoint import Checkpoint, folder_of
+from skate.train._delivery import Inbox, Parcel
+from skate.train._lockstep import Progress, Pulse
+from skate.train._seats import Seat, Whereabouts
+from skate.train._session import Session, TrainContext, activate, current
+from skate.train._storage import Folder
+
+PULSE_S = 0.5
+REPORT = "report()"
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """The rank waits for the others."""
+
+    place: str
+    progress: Progress
+    value: Any
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: dict[str, Any]
+    parcel: Parcel | None
+    checkpoint_dir_name: str | None
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The run's checkpoints, as of the start or of a report."""
+
+    latest: Checkpoint | None
+    next_name: str
+
+
+class CheckpointWanted:
+    """The rank cannot see the latest checkpoint, and waits for a parcel of it."""
+
+
+class Ended:
+    """The function has returned or raised, and nothing more will come from it."""
+
+
+Event = Arrival | CheckpointWanted | Ended | Pulse
+
+
+class TrainWorker:
+    """The actor. `run` has a thread to itself, since a framework keeps state, such as its device, for each thread."""
+
+    _session: RankSession
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._thread: int | None = None
+        self._has_joined = False
+
+    def locate(self) -> Whereabouts:
+        node_id, gpus = skate.get_runtime_context().get_node_id(), tuple(map(str, skate.get_gpu_ids()))
+        return Whereabouts(node_id, skate.util.get_node_ip_address(), os.getpid(), gpus)
+
+    def seat(self, seat: Seat, context: TrainContext) -> Any:
+        """This comes before any of the user's code is unpickled, because CUDA reads its variables only once."""
+        os.environ.update(seat.variables())
+        names = ("world_rank", "world_size", "local_rank", "local_world_size", "node_rank")
+        self._session = RankSession(
+            seat, replace(context, **{name: getattr(seat, name) for name in names}), self._backend
+        )
+        return self._backend.open_rendezvous(seat) if seat.world_rank == 0 else None
+
+    def run(self, rendezvous: Any, function: Callable[..., Any], *args: Any) -> tuple[Any, Progress]:
+        """A failure leaves the links to the other ranks open, so that they wait rather than fail in their turn."""
+        session = self._session
+        self._thread = threading.get_ident()
+        try:
+            if not self._has_joined:
+                self._backend.join(session.seat, rendezvous)
+                self._has_joined = True
+            with activate(session):
+                return function(*args), self._backend.progress()
+        except SystemExit as exit:
+            if exit.code:
+                raise RuntimeError(f"The training function called sys.exit({exit.code!r}).") from exit
+            return None, self._backend.progress()
+        finally:
+            session.events.put(Ended())
+
+    @skate.method(concurrency_group="driver")
+    def listen(self, answer: Sequence[Any]) -> Event:
+        """Pass on the answer to the last event, if it awaits one, and return the next."""
+        if answer:
+            self._session.answers.put(answer[0])
+        try:
+            return self._session.events.get(timeout=PULSE_S)
+        except queue.Empty:
+            frame = sys._current_frames().get(self._thread or 0)
+            is_waiting = frame is not None and self._backend.is_in_collective(frame)
+            return Pulse(self._backend.progress(), is_waiting, time.process_time(), self._backend.spins)
+
+    @skate.method(concurrency_group="driver")
+    def ping(self) -> None:
+        """Show that the process is alive."""
+
+    @skate.method(concurrency_group="driver")
+    def close(self) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._session.delete_copies()
+
+
+class RankSession(Session):
+    def __init__(self, seat: Seat, context: TrainContext, backend: Backend) -> None:
+        self.seat, self.context, self.backend = seat, context, backend
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.state: dict[str, Any] = {}
+        """For functions that a group runs one after another."""
+        self._asking = threading.Lock()
+        self._pid = os.getpid()
+        self._inbox: Inbox | None = None
+        self._standing = Standing(None, "")
+        self._shards: dict[str, Any] = {}
+        self._copy: Checkpoint | None = None
+        self._scratch: list[str] = []
+
+    def begin(self, inbox: Inbox, standing: Standing, shards: dict[str, Any]) -> None:
+        self._inbox, self._standing, self._shards = inbox, standing, shards
+
+    def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, checkpoint_dir_name: str | None) -> None:
+        if self._inbox is None:
+            raise RuntimeError("report() works only in the training function of a TorchTrainer.")
+        if checkpoint_dir_name is not None:
+            _check_checkpoint_name(checkpoint_dir_name)
+        unused_name = None if checkpoint_dir_name else self._standing.next_name
+        parcel = None if checkpoint is None else self._inbox.send(checkpoint, straight_to=unused_name)
+        if standing := self.meet(REPORT, Report(metrics, parcel, checkpoint_dir_name)):
+            self._standing, self._copy = standing, None
+
+    def meet(self, call: str, value: Any) -> Any:
+        return self._ask(Arrival(call, self.backend.progress(), value))
+
+    def get_checkpoint(self) -> Checkpoint | None:
+        latest = self._standing.latest
+        if latest is None or (self._inbox is not None and self._inbox.is_shared() and folder_of(latest).exists()):
+            return latest
+        if self._copy is None:
+            parcel: Parcel = self._ask(CheckpointWanted())
+            self._scratch.append(tempfile.mkdtemp(prefix="checkpoint-"))
+            self._copy = parcel.unpack(Folder.at(self._scratch[-1]))
+        return self._copy
+
+    def get_dataset_shard(self, name: str) -> Any:
+        if not name and len(self._shards) == 1:
+            return next(iter(self._shards.values()))
+        if name not in self._shards:
+            raise KeyError(f"The trainer has no dataset {name!r}. Its datasets are {sorted(self._shards)}.")
+        return self._shards[name]
+
+    def delete_copies(self) -> None:
+        while self._scratch:
+            shutil.rmtree(self._scratch.pop(), ignore_errors=True)
+
+    def _ask(self, event: Event) -> Any:
+        if os.getpid() != self._pid:
+            raise RuntimeError("Only a rank's own process can report or wait for the others, and this is its child.")
+        with self._asking:
+            self.events.put(event)
+            return self.answers.get()
+
+
+def _check_checkpoint_name(name: str) -> None:
+    if "/" in name or name.startswith((".", "events.out.")) or name.endswith((".json", ".txt")):
+        raise ValueError(f"checkpoint_dir_name={name!r} could clash with the run's own files. Use a plain name.")
+
+
+def rank_session() -> RankSession | None:
+    """This process's session, if it is a rank."""
+    session = current()
+    return session if isinstance(session, RankSession) else None
