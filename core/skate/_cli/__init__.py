@@ -2,14 +2,18 @@
 
 import sys
 
+from skate._cli import run
+
 
 def main() -> None:
     # `skate run` goes around click: importing that would delay every program, and the arguments are the program's.
     if sys.argv[1:2] == ["run"]:
-        from skate._cli.run import run
-
-        run(sys.argv[2:])
+        arguments = sys.argv[2:]
     else:
         from skate._cli.commands import skate
 
-        skate(prog_name="skate")
+        try:
+            sys.exit(skate(prog_name="skate"))
+        except run.HandOver as request:
+            arguments = request.arguments
+    run.run(arguments)

@@ -1,4 +1,4 @@
-"""Kinds of flag for `skate start`: those checked as `init` checks them, and Ray's that are ignored or refused."""
+"""Kinds of flag for starting nodes: those checked as `init` checks them, and Ray's that are ignored or refused."""
 
 from __future__ import annotations
 
@@ -26,7 +26,26 @@ REFUSED = (
 REFUSED_SWITCHES = ("--enable-resource-isolation", "--ray-debugger-external")
 
 
-def node_option(name: str, metavar: str, help: str, parse: Callable[[str], Any] = float) -> click.Option:
+def join_timeout_flag(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    seconds = click.IntRange(1, 10**9)
+    return click.option("--join-timeout", type=seconds, default=300, show_default=True, metavar="SECONDS", help=help)
+
+
+def node_flags() -> list[click.Option]:
+    return [
+        _node_option("num_cpus", "N", "CPUs to offer. By default, all that the node may use."),
+        _node_option("num_gpus", "N", "GPUs to offer. By default, all that it sees."),
+        _node_option("resources", "JSON", """Custom resources, such as '{"disk": 2}'.""", json.loads),
+        _node_option("_memory", "BYTES", "The `memory` resource."),
+        _node_option("memory_limit", "BYTES", "What workers may use together."),
+        _node_option("object_store_memory", "BYTES", "The size of the object store."),
+        _node_option("object_spilling_directory", "PATH", "Where objects go when the store is full.", str),
+        _node_option("object_spilling_quota", "BYTES", "The disk that they may take."),
+        _node_option("_temp_dir", "PATH", "The folder for logs and shipped code.", str),
+    ]
+
+
+def _node_option(name: str, metavar: str, help: str, parse: Callable[[str], Any] = float) -> click.Option:
     """The flag for the `init` option `name`."""
     flag = "--" + name.strip("_").replace("_", "-")
 

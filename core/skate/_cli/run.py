@@ -25,6 +25,13 @@ _HELP = f"""{_USAGE}
   `import ray` gives Skate in the program, in its workers and in their subprocesses."""
 
 
+class HandOver(Exception):
+    """A command ends by having these arguments run. Inside click, a program's Ctrl-C and errors would be rewritten."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.arguments = arguments
+
+
 def run(arguments: list[str]) -> None:
     match arguments:
         case ["-h" | "--help", *_]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import shlex
 import signal
 import subprocess
@@ -15,19 +14,17 @@ import click
 from click.core import ParameterSource
 
 from skate._cli.errors import reported
-from skate._cli.flags import PORT, node_option, rays_other_flags
+from skate._cli.flags import PORT, join_timeout_flag, node_flags, rays_other_flags
 from skate._cli.stop import GRACE_S, end
 from skate._cluster import records, tokens
 from skate._cluster.addresses import DEFAULT_PORT, local_address, machine_address, own_address, parse_address
-from skate._cluster.launch import start_node
+from skate._cluster.launch import start_node, tell_of_end
 from skate._cluster.records import Record
 from skate._http.launch import DEFAULT_MAX_JOBS, is_available, start_http
-from skate._processes import describe_exit
 from skate._wire.launch import Membership
 
 _FOR_HEADS = ("port", "include_dashboard", "dashboard_host", "dashboard_port", "max_running_jobs")
 _ENDINGS = (signal.SIGINT, signal.SIGTERM)
-_LOG_LINES_SHOWN = 20
 
 
 @click.command(short_help="Start a cluster's head, or join this machine to one.")
@@ -36,14 +33,7 @@ _LOG_LINES_SHOWN = 20
 @click.option("--port", type=PORT, default=DEFAULT_PORT, show_default=True, help="The head's port. 0 is any free one.")
 @click.option("--node-manager-port", type=PORT, default=0, help="A joining node's port. By default, any free one.")
 @click.option("--node-ip-address", metavar="IP", help="The only address to listen on, and the one to give to others.")
-@click.option(
-    "--join-timeout",
-    type=click.IntRange(1, 10**9),
-    default=300,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long to wait for the head to answer.",
-)
+@join_timeout_flag("How long to wait for the head to answer.")
 @click.option("--block", is_flag=True, help="Stay in the foreground, and exit with the node's code.")
 @click.option(
     "--include-dashboard",
@@ -104,18 +94,7 @@ def start(
         _follow(process, *started)
 
 
-start.params += [
-    node_option("num_cpus", "N", "CPUs to offer. By default, all that this process may use."),
-    node_option("num_gpus", "N", "GPUs to offer. By default, all that it sees."),
-    node_option("resources", "JSON", """Custom resources, such as '{"disk": 2}'.""", json.loads),
-    node_option("_memory", "BYTES", "The `memory` resource."),
-    node_option("memory_limit", "BYTES", "What workers may use together."),
-    node_option("object_store_memory", "BYTES", "The size of the object store."),
-    node_option("object_spilling_directory", "PATH", "Where objects go when the store is full.", str),
-    node_option("object_spilling_quota", "BYTES", "The disk that they may take."),
-    node_option("_temp_dir", "PATH", "The folder for logs and shipped code.", str),
-    *rays_other_flags(),
-]
+start.params += [*node_flags(), *rays_other_flags()]
 
 
 @contextlib.contextmanager
@@ -206,8 +185,5 @@ def _follow(process: subprocess.Popen[bytes], node: Record, *companions: Record)
     code = process.wait()
     end(companions, GRACE_S)
     if code:
-        log = f"{node.session_dir}/logs/node.log"
-        click.echo(f"The node {describe_exit(code)}. Its log is {log}.", err=True)
-        with contextlib.suppress(OSError), open(log, errors="replace") as lines:
-            click.echo("".join(lines.readlines()[-_LOG_LINES_SHOWN:]), err=True, nl=False)
+        tell_of_end("The node", code, node.session_dir)
     sys.exit(code if code >= 0 else 128 - code)

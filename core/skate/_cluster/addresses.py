@@ -52,6 +52,16 @@ def machine_address() -> str:
     return next((address for address in (own_address(), *others) if not is_loopback(address)), "127.0.0.1")
 
 
+def interface_address(name: str) -> str:
+    import psutil
+
+    interfaces = psutil.net_if_addrs().items()
+    found = {each: one.address for each, own in interfaces for one in reversed(own) if one.family == socket.AF_INET}
+    if name not in found:
+        raise ValueError(f"No interface named {name!r} has an IPv4 address. Those that do: {', '.join(sorted(found))}.")
+    return found[name]
+
+
 def local_address(host: str) -> str:
     """The IPv4 address of `host`, which must be one of this machine's."""
     address = resolve(host)

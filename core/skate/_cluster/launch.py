@@ -8,11 +8,12 @@ import glob
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skate._cluster.folders import TEMP_DIR_OPTIONS, make_session_dir, root_path
-from skate._processes import die_with, python_command
+from skate._processes import describe_exit, die_with, python_command
 from skate.exceptions import RaySystemError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ NODE_OPTIONS = (
     *("num_cpus", "num_gpus", "resources", "object_store_memory", "_memory", "memory_limit"),
     *("object_spilling_directory", "object_spilling_quota"),
 )
+_LOG_LINES_SHOWN = 20
 
 
 class Starting(NamedTuple):
@@ -100,6 +102,13 @@ def has_started_nodes() -> bool:
 def ended_early(session_dir: str) -> RaySystemError:
     with open(f"{session_dir}/logs/node.log", errors="replace") as log:
         return RaySystemError(f"The node ended while it was starting.\n{log.read()}")
+
+
+def tell_of_end(who: str, code: int, session_dir: str) -> None:
+    log = f"{session_dir}/logs/node.log"
+    print(f"{who} {describe_exit(code)}. Its log is {log}.", file=sys.stderr)
+    with contextlib.suppress(OSError), open(log, errors="replace") as lines:
+        sys.stderr.writelines(lines.readlines()[-_LOG_LINES_SHOWN:])
 
 
 def _node_config(options: Mapping[str, Any], folder: str) -> NodeConfig:

@@ -84,15 +84,28 @@ def running() -> list[Record]:
 
 
 def local_node(head: tuple[str, int] | None = None) -> Record | None:
-    """A node here of the cluster with this head, or else of the latest that `skate start` started."""
+    """A node here of the cluster with this head, if there is one.
+
+    With no head given, the cluster is the one whose task started this process, or else the latest of `skate start`.
+    """
     nodes = [record for record in running() if record.role in ("head", "node")]
     if head is None:
-        wanted = next((record.cluster for record in nodes if record.parent is None), None)
+        candidates = [*_above_this_process(nodes), *(one for one in nodes if one.parent is None)]
+        wanted = candidates[0].cluster if candidates else None
     else:
         heads_here = (one.cluster for one in nodes if one.role == "head" and one.cluster.endswith(f":{head[1]}"))
         wanted = "{}:{}".format(*head)
         wanted = next(heads_here, wanted) if is_loopback(head[0]) else wanted
     return min((one for one in nodes if one.cluster == wanted), key=lambda one: one.role != "head", default=None)
+
+
+def _above_this_process(nodes: list[Record]) -> list[Record]:
+    if len(nodes) < 2 and all(one.parent is None for one in nodes):  # there is nothing to choose
+        return []
+    import psutil
+
+    ancestors = {process.pid for process in psutil.Process().parents()}
+    return [one for one in nodes if one.pid in ancestors]
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from skate.exceptions import AuthenticationError
 
 _SHORTEST = 16
-_VARIABLES = ("SKATE_AUTH_TOKEN", "RAY_AUTH_TOKEN")
+VARIABLES = ("SKATE_AUTH_TOKEN", "RAY_AUTH_TOKEN")
 _HOW_TO_GET_IT = (
     "On the head, `skate get-auth-token` prints it. Put it in SKATE_AUTH_TOKEN here, or copy the head's "
     "~/.skate/auth_token to the same place on this machine."
@@ -25,11 +25,11 @@ def token_file() -> Path:
 
 def token_source() -> str:
     """The variable or file that `find_token` reads."""
-    return next(filter(os.environ.get, _VARIABLES), str(token_file()))
+    return next(filter(os.environ.get, VARIABLES), str(token_file()))
 
 
 def find_token() -> str | None:
-    for source in _VARIABLES:
+    for source in VARIABLES:
         if token := os.environ.get(source):
             return _checked(token, source)
     path = token_file()
@@ -61,6 +61,18 @@ def ensure_token() -> tuple[str, bool]:
     except OSError as error:
         raise AuthenticationError(f"Cannot save a new token in {path}: {error}. Set SKATE_AUTH_TOKEN.") from None
     return required_token(), True
+
+
+def use_only(token: str) -> None:
+    """Make it the token of this process and its children, for as long as this one lives.
+
+    It is in a memory file, so it is neither left behind nor shown by a program that logs its environment.
+    """
+    descriptor = os.memfd_create("skate-token")
+    os.write(descriptor, token.encode())
+    for variable in VARIABLES:
+        os.environ.pop(variable, None)
+    os.environ["SKATE_AUTH_TOKEN_PATH"] = f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def new_token() -> str:

@@ -27,7 +27,6 @@ from skate._wire import messages as m
 from skate._wire.launch import JobConfig, NodeConfig, Setup, Welcome
 
 _TICK_S = 0.1
-_STORE_SHARE = 0.3
 _SHUTDOWN_GRACE_S = 2.0
 _LAST_OUTPUT_S = 60.0
 _UNREAD_ERRORS_QUIET_S = 5.0
@@ -52,7 +51,7 @@ class Node:
         self._is_stopping = False
         self.exit_code = 0
 
-        capacity = self._capacity = config.store_bytes or int(self._memory.total * _STORE_SHARE)
+        capacity = self._capacity = config.store_bytes or int(self._memory.total * machine.STORE_SHARE)
         if capacity > self._memory.total:
             raise ValueError(
                 f"object_store_memory is {capacity:,} bytes, but this machine or container has only "

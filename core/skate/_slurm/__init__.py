@@ -1,0 +1,1 @@
+"""A cluster that lasts for one program, on the hosts of a Slurm allocation."""
