@@ -110,8 +110,8 @@ class ProcessLauncher:
         elif self._unspawned.pop(worker.id, None) or self._unprepared.pop(worker.id, None):
             self._loop.call_soon(partial(self._on_news, Exited(worker.id, "was not needed after all.")))
 
-    def tick(self, now: float) -> None:
-        self.servers.tick()
+    def tick(self, now: float, has_spare_cpu: bool) -> None:
+        self.servers.tick(has_spare_cpu)
         for id in [id for id, deadline in self._kill_at.items() if now > deadline]:
             del self._kill_at[id]
             self.kill(self.processes[id].worker)
@@ -161,6 +161,7 @@ class ProcessLauncher:
         process.server = server
         self._in_flight.add(worker.id)
         if not by_exec:
+            self.servers.note_fork()
             self._forked_at[worker.id] = time.monotonic()
 
     def _on_link_end(self, worker: Worker) -> None:

@@ -113,8 +113,11 @@ class Node:
         self.loop.flush()
         self._await_news(timeout)
 
+    def _has_spare_cpu(self) -> bool:
+        return self._pool.free.get("CPU", m.UNITS) >= m.UNITS
+
     def _await_news(self, timeout: float) -> None:
-        if self._pool.free.get("CPU", m.UNITS) >= m.UNITS:
+        if self._has_spare_cpu():
             self.loop.poll_eagerly(timeout)
         else:
             self.loop.poll(timeout)
@@ -124,7 +127,7 @@ class Node:
 
     def _tick(self, now: float) -> None:
         self.core.tick()
-        self._launcher.tick(now)
+        self._launcher.tick(now, self._has_spare_cpu())
         self._store.tick(now, self._memory.is_short)
 
     def _shut_down(self) -> None:

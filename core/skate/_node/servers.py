@@ -29,6 +29,7 @@ class Servers:
         self._warming: Server | None = None
         self._wanted: frozenset[str] = frozenset()
         self._refused: frozenset[str] = frozenset()
+        self._has_forked_cold = False
         self._serving: Server | None = self._adopt(first)
 
     def serving(self) -> Server:
@@ -39,9 +40,16 @@ class Servers:
     def want(self, modules: list[str]) -> None:
         self._wanted |= set(modules) & set(PRELOADABLE)
 
-    def tick(self) -> None:
-        wanted = self._wanted - self._refused
-        if self._warming is None and self._serving is not None and wanted - self._serving.modules:
+    def note_fork(self) -> None:
+        self._has_forked_cold |= bool(self._lacking())
+
+    def _lacking(self) -> frozenset[str]:
+        return frozenset() if self._serving is None else self._wanted - self._refused - self._serving.modules
+
+    def tick(self, has_spare_cpu: bool) -> None:
+        # Importing takes seconds of CPU from the workers, which is wasted if no more of them are ever started.
+        if self._warming is None and self._lacking() and (has_spare_cpu or self._has_forked_cold):
+            wanted = self._wanted - self._refused
             with contextlib.suppress(OSError):
                 self._warming = self._adopt(ServerProcess(*(name for name in PRELOADABLE if name in wanted)))
         for server in [server for server in self._all if server not in (self._serving, self._warming)]:
@@ -62,7 +70,7 @@ class Servers:
                     server.workers.discard(message.worker)
                 self._on_news(message)
             elif server is self._warming:
-                self._serving, self._warming = server, None
+                self._serving, self._warming, self._has_forked_cold = server, None, False
 
     def _on_death(self, server: Server) -> None:
         self._all.remove(server)
