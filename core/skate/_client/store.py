@@ -17,6 +17,7 @@ from skate._client.link import Link
 from skate._processes import libc
 from skate._refs import ObjectRef
 from skate._wire.arrays import Memory
+from skate._wire.files import write_at
 from skate._wire.messages import Allocate, Blob, starts_of
 from skate.exceptions import ObjectStoreFullError, OutOfDiskError
 
@@ -69,15 +70,12 @@ class Store:
         return self._window
 
     def _write_through(self, descriptor: int, data: memoryview, position: int) -> None:
-        size = len(data)
         try:
-            while data:
-                written = os.pwrite(descriptor, data, position)
-                data, position = data[written:], position + written
+            write_at(descriptor, data, position)
         except OSError as error:
             kind = ObjectStoreFullError if error.errno == errno.ENOMEM else OutOfDiskError
             raise kind(
-                f"Cannot store {size:,} bytes, because the disk of {self._spill_dir} is full ({error.strerror}). "
+                f"Cannot store {len(data):,} bytes, because the disk of {self._spill_dir} is full ({error.strerror}). "
                 "Nothing already stored is lost. Drop refs that are no longer needed, or set "
                 "object_spilling_directory or object_store_memory in skate.init()."
             ) from None

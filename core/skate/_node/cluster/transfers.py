@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
 from skate._node.cluster.peers import Peer
+from skate._wire.files import write_at
 from skate._wire.messages import Blob, Failure
 from skate._wire.peers import Read
 
@@ -36,10 +36,8 @@ class Transfer:
         position = self.offset + start
         if self.window is not None:
             self.window[position : position + len(data)] = data
-            return
-        while data:
-            written = os.pwrite(self.descriptor, data, position)
-            data, position = data[written:], position + written
+        else:
+            write_at(self.descriptor, data, position)
 
 
 @dataclass
