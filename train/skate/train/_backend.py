@@ -16,16 +16,20 @@ class UnusableSetup(ValueError):
 class Backend(Protocol):
     """It is made in the driver without importing the framework, and each rank gets a copy."""
 
-    preload: tuple[str, ...]
-    """Modules that every rank will import."""
     spins: bool
     """Whether a rank that waits for its peers keeps a CPU busy."""
+
+    def load(self) -> None:
+        """On every rank: import the framework."""
 
     def open_rendezvous(self, seat: Seat) -> Any:
         """On rank 0: return what the ranks need to find each other."""
 
     def join(self, seat: Seat, rendezvous: Any) -> None:
         """On every rank at once, on the training thread."""
+
+    def leave(self) -> None:
+        """Undo `join`, in a process that outlives its group."""
 
     def progress(self) -> Progress:
         """On any thread."""

@@ -6,18 +6,19 @@ import contextlib
 import inspect
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from skate.exceptions import ObjectLostError
 from skate.train._backend import Backend
 from skate.train._callback import RunContext
 from skate.train._checkpoint import Checkpoint
-from skate.train._delivery import Inbox, Parcel, pack
+from skate.train._delivery import Inbox, Parcel, if_portable, pack
 from skate.train._group import HopelessError, Listener, WorkerGroup
 from skate.train._metrics import score
 from skate.train._progress import ProgressDisplay
-from skate.train._rank import Report, Standing, rank_session
+from skate.train._rank import Latest, Report, Upload, rank_session
 from skate.train._records import Records
 from skate.train._reservation import capacity, room_for_more
 from skate.train._result import Result
@@ -50,6 +51,7 @@ class Controller(Listener):
         self._job, self._records, self._display = job, records, display
         self._config, self._scaling = job.options.run_config, job.options.scaling_config
         self._packed: Parcel | None = None
+        self._reports: list[Report] = []
         self._size, self._sized_at = 0, 0.0
 
     def run(self) -> Result:
@@ -89,7 +91,7 @@ class Controller(Listener):
                 logger.warning("%s\nRestarting %s (restart %d%s).", error, self._origin(), failures, limit)
 
     def _origin(self) -> str:
-        return f"from {latest.path}" if (latest := self._standing().latest) else "from the beginning"
+        return f"from {latest.path}" if (latest := self._checkpoint()) else "from the beginning"
 
     def _attempt(self) -> Any:
         job = self._job
@@ -97,7 +99,7 @@ class Controller(Listener):
         with WorkerGroup(self._scaling, job.backend, job.context, self._config.worker_runtime_env) as group:
             self._note_size(len(group))
             self._display.started(len(group), nodes=group.seats[-1].node_rank + 1)
-            shared = job.function, job.options.train_loop_config or {}, self._records.inbox, self._standing()
+            shared = job.function, job.options.train_loop_config or {}, self._records.inbox, self._latest()
             return group.run_each(_train, [(*shared, own) for own in job.make_shards(len(group))], self)[0]
 
     def _note_size(self, size: int) -> None:
@@ -107,33 +109,56 @@ class Controller(Listener):
             )
         self._size, self._sized_at = size, time.monotonic()
 
-    def _standing(self) -> Standing:
-        return Standing(self._records.latest or self._job.first_checkpoint, self._records.next_name)
+    def _checkpoint(self) -> Checkpoint | None:
+        return self._records.latest or self._job.first_checkpoint
+
+    def _latest(self) -> Latest | None:
+        return Latest(if_portable(checkpoint)) if (checkpoint := self._checkpoint()) else None
 
     def pack_latest(self) -> Parcel:
-        latest = self._standing().latest
-        assert latest is not None
-        self._packed = self._packed or pack(latest)
+        checkpoint = self._checkpoint()
+        assert checkpoint is not None
+        self._packed = self._packed or pack(checkpoint)
         return self._packed
 
-    def on_reports(self, reports: list[Report]) -> Standing | None:
-        names = {report.checkpoint_dir_name for report in reports if report.parcel is not None}
+    def on_reports(self, reports: list[Report]) -> Sequence[Upload | None]:
+        self._reports = reports
+        if all(report.files is None for report in reports):
+            self._announce(self._records.add(reports[0].metrics, [], None))
+            return [None] * len(reports)
+        name = self._checkpoint_name()
+        straight_to = name if self._records.claim(name) else None
+        senders = {file: rank for rank, report in reversed(list(enumerate(reports))) for file in report.files or ()}
+        return [
+            Upload([file for file in report.files or () if senders[file] == rank], straight_to)
+            for rank, report in enumerate(reports)
+        ]
+
+    def on_parcels(self, parcels: list[Parcel]) -> Latest | None:
+        try:
+            checkpoint = self._records.add(self._reports[0].metrics, parcels, self._checkpoint_name())
+        except ObjectLostError as error:
+            raise WorkerGroupError(f"A worker was lost with its part of a checkpoint. {error}", {0: error}) from None
+        self._packed = None
+        self._announce(checkpoint)
+        if self._can_grow():
+            raise _Outgrown
+        return self._latest()
+
+    def _checkpoint_name(self) -> str:
+        names = {report.checkpoint_dir_name for report in self._reports if report.files is not None}
         if len(names) > 1:
             message = f"The ranks gave one checkpoint different names: {names}. Use the same checkpoint_dir_name."
             raise HopelessError(message, {0: ValueError(message)})
-        metrics, parcels = reports[0].metrics, [report.parcel for report in reports if report.parcel is not None]
-        checkpoint = self._records.add(metrics, parcels, names.pop() if names else None)
-        self._display.reported(len(self._records.history.rows), metrics)
+        return names.pop() or self._records.next_name
+
+    def _announce(self, checkpoint: Checkpoint | None) -> None:
+        rows, metrics = self._records.history.rows, [report.metrics for report in self._reports]
+        self._display.reported(len(rows), metrics[0])
         for callback in self._config.callbacks or ():
-            callback.after_report(self._job.options, [report.metrics for report in reports], checkpoint)
-        if _is_met(self._config.stop, str(self._config.name), self._records.history.rows[-1]):
+            callback.after_report(self._job.options, metrics, checkpoint)
+        if _is_met(self._config.stop, str(self._config.name), rows[-1]):
             raise _Stopped
-        if checkpoint is None:
-            return None
-        self._packed = None
-        if self._can_grow():
-            raise _Outgrown
-        return self._standing()
 
     def _can_grow(self) -> bool:
         scaling = self._scaling
@@ -163,11 +188,11 @@ def takes_config(function: Callable[..., Any]) -> bool:
 
 
 def _train(
-    function: Callable[..., Any], config: dict[str, Any], inbox: Inbox, standing: Standing, shards: dict[str, Any]
+    function: Callable[..., Any], config: dict[str, Any], inbox: Inbox, latest: Latest | None, shards: dict[str, Any]
 ) -> Any:
     """What each rank runs. Only rank 0's result is kept, so the others' need not pickle."""
     session = rank_session()
     assert session is not None
-    session.begin(inbox, standing, shards)
+    session.begin(inbox, latest, shards)
     value = function(config) if takes_config(function) else function()
     return value if session.seat.world_rank == 0 else None

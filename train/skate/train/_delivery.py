@@ -5,13 +5,15 @@ from __future__ import annotations
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 import skate
 from skate.train._checkpoint import Checkpoint, checkpoint_in, folder_of
 from skate.train._storage import Folder
+
+T = TypeVar("T")
 
 _INBOX = ".incoming-"
 _REPLACED = ".replaced-"
@@ -38,11 +40,21 @@ class Parcel:
         return checkpoint_in(target)
 
 
-def pack(checkpoint: Checkpoint) -> Parcel:
-    """Copy a checkpoint into the object store, a chunk at a time."""
+def pack(checkpoint: Checkpoint, only: Sequence[str] | None = None) -> Parcel:
+    """Copy a checkpoint's files, or `only` these, into the object store, a chunk at a time."""
     source = folder_of(checkpoint)
     folders, files = source.walk()
+    files = files if only is None else list(only)
     return Parcel(None, folders, {name: [skate.put(chunk) for chunk in source.read_chunks(name)] for name in files})
+
+
+def if_portable(value: T) -> T | None:
+    """None if the value cannot be sent to a worker. Some file systems exist only in the driver."""
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return None
+    return value
 
 
 class Inbox:
@@ -63,11 +75,7 @@ class Inbox:
         return Inbox(staging)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            cloudpickle.dumps(self._staging)
-        except Exception:  # some file systems exist only in the driver
-            return Inbox, (None,)
-        return Inbox, (self._staging,)
+        return Inbox, (if_portable(self._staging),)
 
     def is_shared(self) -> bool:
         """Whether this process sees the driver's storage. If so, it can also read stored checkpoints directly."""
@@ -78,19 +86,21 @@ class Inbox:
                 self._shared = False
         return self._shared
 
-    def send(self, checkpoint: Checkpoint, *, straight_to: str | None = None) -> Parcel:
+    def send(
+        self, checkpoint: Checkpoint, *, straight_to: str | None = None, only: Sequence[str] | None = None
+    ) -> Parcel:
         """In a worker. Once this returns, the checkpoint's own folder may be deleted.
 
         `straight_to` is an unused folder beside the inbox that the checkpoint is to have. A remote store cannot
         rename cheaply, so there the files go to it at once.
         """
         if self._staging is None or not self.is_shared():
-            return pack(checkpoint)
+            return pack(checkpoint, only)
         if straight_to is None or self._staging.is_local:
             target = self._staging / uuid.uuid4().hex
         else:
             target = self._staging.parent / straight_to
-        folder_of(checkpoint).copy_into(target)
+        folder_of(checkpoint).copy_into(target, only)
         return Parcel(target.path)
 
     def deliver(self, parcels: Sequence[Parcel], target: Folder, *, durable: bool = True) -> Checkpoint:

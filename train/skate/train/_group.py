@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import skate
-from skate.exceptions import RayActorError, RayError, RayTaskError
+from skate.exceptions import GetTimeoutError, RayError, RayTaskError
 from skate.train._backend import Backend, UnusableSetup
 from skate.train._config import ScalingConfig
 from skate.train._delivery import Parcel
-from skate.train._lockstep import RETURNED, Lockstep, Pulse
-from skate.train._rank import PULSE_S, REPORT, Arrival, CheckpointWanted, Event, Report, Standing, TrainWorker
+from skate.train._lockstep import REPORT, RETURNED, Lockstep, Pulse
+from skate.train._rank import PULSE_S, STORING, Arrival, CheckpointWanted, Event, Latest, Report, TrainWorker, Upload
 from skate.train._reservation import reserve
 from skate.train._seats import Seat, assign_seats
 from skate.train._session import TrainContext
 from skate.train.error import WorkerGroupError
 
-_ECHO_S = 1.0
+_ECHO_S = 5.0
 """How long a living rank gets to show the error that made its peers fail."""
 _SILENCE_S = 60.0
 """How long the cluster gets to declare a silent rank dead."""
@@ -36,8 +37,12 @@ class HopelessError(WorkerGroupError):
 class Listener:
     """Hears what the ranks ask of the driver while they run."""
 
-    def on_reports(self, reports: list[Report]) -> Standing | None:
-        """All ranks have reported. Return the new standing, if a checkpoint has changed it."""
+    def on_reports(self, reports: list[Report]) -> Sequence[Upload | None]:
+        """All ranks have reported. Say what each is to send of its checkpoint."""
+        raise NotImplementedError
+
+    def on_parcels(self, parcels: list[Parcel]) -> Latest | None:
+        """All ranks have sent that."""
         raise NotImplementedError
 
     def pack_latest(self) -> Parcel:
@@ -54,6 +59,7 @@ class WorkerGroup:
     ) -> None:
         """Wait until the workers have been placed and know their ranks."""
         self._backend = backend
+        self._home = skate.get_runtime_context().get_node_id()
         self._workers: list[Any] = []
         self.seats: list[Seat] = []
         self._held = contextlib.ExitStack()
@@ -73,14 +79,15 @@ class WorkerGroup:
         self.stop()
 
     def _start(self, scaling: ScalingConfig, context: TrainContext, runtime_env: Mapping[str, Any] | None) -> None:
-        home = skate.get_runtime_context().get_node_id()
         actor: Any = skate.remote(concurrency_groups={"driver": 2})(TrainWorker)
         for options in self._held.enter_context(reserve(scaling)):
             self._workers.append(actor.options(runtime_env=runtime_env, **options).remote(self._backend))
         places = self._gather([worker.locate.remote() for worker in self._workers])
         if len({(place.node_id, place.pid) for place in places}) < len(places):
             raise ValueError(f"In local mode there is only one process ({os.getpid()}), so use num_workers=1.")
-        seated = sorted(zip(assign_seats(places, home), self._workers, strict=True), key=lambda s: s[0].world_rank)
+        seated = sorted(
+            zip(assign_seats(places, self._home), self._workers, strict=True), key=lambda s: s[0].world_rank
+        )
         self.seats, self._workers = [seat for seat, _ in seated], [worker for _, worker in seated]
         self._rendezvous = self._gather([worker.seat.remote(seat, context) for seat, worker in seated])[0]
 
@@ -105,14 +112,14 @@ class WorkerGroup:
                     value = skate.get(ref)
                 except RayError as error:
                     calls.pop(ref, None)
-                    raise self._blame(rank, error, calls) from None
+                    raise self._blame(rank, error, calls, watch.lockstep) from None
                 if calls.pop(ref, None) is None:
                     watch.hear(ref, value)
                 else:
                     results[rank] = value[0]
                     watch.lockstep.park(rank, RETURNED, value[1], time.monotonic())
             if verdict := watch.lockstep.verdict(time.monotonic()):
-                raise HopelessError(verdict[1], {verdict[0]: RuntimeError(verdict[1])})
+                raise _out_of_step(*verdict)
         return [results[rank] for rank in range(len(self))]
 
     def stop(self) -> None:
@@ -128,26 +135,33 @@ class WorkerGroup:
     def _end(self, workers: list[Any]) -> None:
         try:
             if self.seats:
-                _failures({worker.close.remote(): rank for rank, worker in enumerate(workers)}, _CLOSING_S)
+                first = self.seats[0].whereabouts
+                is_in_driver = (first.node_id, first.pid) == (self._home, os.getpid())
+                closing = {worker.close.remote(is_in_driver): rank for rank, worker in enumerate(workers)}
+                list(_outcomes(closing, _CLOSING_S))
         finally:
             for worker in workers:
                 skate.kill(worker)
 
     def _gather(self, refs: list[Ref]) -> list[Any]:
-        ranks = {ref: rank for rank, ref in enumerate(refs)}
-        for ref in skate.as_completed(refs):
-            try:
-                skate.get(ref)
-            except RayActorError as error:
-                raise self._error(ranks[ref], error) from None
+        for rank, outcome in _outcomes({ref: rank for rank, ref in enumerate(refs)}, None):
+            if isinstance(outcome, RayError):
+                raise self._error(rank, outcome)
         return skate.get(refs)
 
-    def _blame(self, rank: int, error: RayError, others: dict[Ref, int]) -> WorkerGroupError:
-        """Find the first cause. A broken link often shows before the death or the exception that broke it."""
-        if self._is_echo(error):
-            pings = {worker.ping.remote(): rank for rank, worker in enumerate(self._workers)}
-            causes = _failures(pings, _SILENCE_S) or _failures(others, _ECHO_S)
-            rank, error = next((cause for cause in causes if not self._is_echo(cause[1])), (rank, error))
+    def _blame(self, rank: int, error: RayError, others: dict[Ref, int], lockstep: Lockstep) -> WorkerGroupError:
+        """Find the first cause. A broken link often shows before the death, exception or return that broke it."""
+        if not self._is_echo(error):
+            return self._error(rank, error)
+        pings = {worker.ping.remote(): peer for peer, worker in enumerate(self._workers)}
+        progress = dict(_outcomes(pings, _SILENCE_S))
+        for peer, outcome in itertools.chain(progress.items(), _outcomes(others, _ECHO_S)):
+            if isinstance(outcome, RayError) and not self._is_echo(outcome):
+                return self._error(peer, outcome)
+            if isinstance(outcome, tuple):
+                lockstep.park(peer, RETURNED, outcome[1], time.monotonic())
+        if len(progress) == len(self) and (verdict := lockstep.desertion(progress)):
+            return _out_of_step(verdict[0], f"{verdict[1]}\n{self._error(rank, error)}")
         return self._error(rank, error)
 
     def _is_echo(self, error: RayError) -> bool:
@@ -165,15 +179,19 @@ class WorkerGroup:
         return WorkerGroupError(f"{who} raised {type(error.cause).__name__}.\n{error}", {rank: error})
 
 
-def _failures(calls: dict[Ref, int], timeout_s: float) -> list[tuple[int, RayError]]:
-    """Wait for all of the calls, or for the time to run out, and read their errors."""
-    failures = []
-    for ref in skate.wait(list(calls), num_returns=len(calls), timeout=timeout_s)[0] if calls else ():
-        try:
-            skate.get(ref)
-        except RayError as error:
-            failures.append((calls[ref], error))
-    return failures
+def _out_of_step(rank: int, message: str) -> HopelessError:
+    return HopelessError(message, {rank: RuntimeError(message)})
+
+
+def _outcomes(calls: dict[Ref, int], timeout_s: float | None) -> Iterator[tuple[int, Any]]:
+    """Each call's rank with its value or error, as they come, until the time runs out."""
+    with contextlib.suppress(GetTimeoutError):
+        for ref in skate.as_completed(list(calls), timeout=timeout_s):
+            try:
+                outcome = skate.get(ref)
+            except RayError as error:
+                outcome = error
+            yield calls[ref], outcome
 
 
 class _Watch:
@@ -202,8 +220,12 @@ class _Watch:
 
     def _release(self, place: str) -> None:
         values = [self._arrivals.pop(rank).value for rank in range(len(self._workers))]
-        answer = self._listener.on_reports(values) if place == REPORT else values[0]
-        for rank in range(len(self._workers)):
+        answers: Sequence[Any] = values[:1] * len(values)
+        if place == REPORT:
+            answers = self._listener.on_reports(values)
+        elif place == STORING:
+            answers = [self._listener.on_parcels([parcel for parcel in values if parcel])] * len(values)
+        for rank, answer in enumerate(answers):
             self._listen(rank, [answer])
 
     def _listen(self, rank: int, answer: Sequence[Any] = ()) -> None:

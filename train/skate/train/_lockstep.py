@@ -1,14 +1,16 @@
 """Decides when ranks may go on from a meeting, and when they never will because one is out of step.
 
-A rank is parked while it waits in `report` or a barrier, and once it has returned. The others send a pulse about once
+A rank is parked while it waits in `report` or a barrier, and once it has returned. The others send a pulse twice
 a second. A slow rank is never an error: only ranks that provably wait for each other are.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+REPORT = "report()"
 RETURNED = "returned"
 PATIENCE_S = 2.5
 _IDLE_SHARE = 0.05
@@ -54,7 +56,7 @@ class Lockstep:
         if len(self._parked) < self._world_size or self._mismatched_at is not None:
             return False
         self._parked.clear()
-        self._reports += place == "report()"
+        self._reports += place == REPORT
         return True
 
     def pulse(self, rank: int, pulse: Pulse, now: float) -> None:
@@ -81,6 +83,11 @@ class Lockstep:
         else:
             is_hopeless = nobody_moves and len({(at.steps, at.averagings) for at in self._progress.values()}) > 1
         return self._explain(sorted([*self._parked, *stuck])) if is_hopeless else None
+
+    def desertion(self, progress: Mapping[int, Progress]) -> tuple[int, str] | None:
+        """The verdict on a link that broke with every rank alive: one that has returned may have closed it."""
+        self._progress.update(progress)
+        return self._explain(sorted(progress)) if RETURNED in self._parked.values() else None
 
     def _is_ahead_of_parked(self, rank: int) -> bool:
         own = self._progress[rank]

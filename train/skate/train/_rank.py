@@ -17,13 +17,13 @@ import skate
 from skate.train._backend import Backend
 from skate.train._checkpoint import Checkpoint, folder_of
 from skate.train._delivery import Inbox, Parcel
-from skate.train._lockstep import Progress, Pulse
+from skate.train._lockstep import REPORT, Progress, Pulse
 from skate.train._seats import Seat, Whereabouts
 from skate.train._session import Session, TrainContext, activate, current
 from skate.train._storage import Folder
 
 PULSE_S = 0.5
-REPORT = "report()"
+STORING = "report(), for its checkpoint to be stored"
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,25 @@ class Arrival:
 @dataclass(frozen=True)
 class Report:
     metrics: dict[str, Any]
-    parcel: Parcel | None
+    files: list[str] | None
+    """Those of its checkpoint, if it has one."""
     checkpoint_dir_name: str | None
 
 
 @dataclass(frozen=True)
-class Standing:
-    """The run's checkpoints, as of the start or of a report."""
+class Upload:
+    """The answer to a report that any rank gave a checkpoint. Each file is sent by the first rank that has it."""
 
-    latest: Checkpoint | None
-    next_name: str
+    files: list[str]
+    straight_to: str | None
+
+
+@dataclass(frozen=True)
+class Latest:
+    """The run has a checkpoint to go on from."""
+
+    checkpoint: Checkpoint | None
+    """None if its file system cannot leave the driver."""
 
 
 class CheckpointWanted:
@@ -64,12 +73,12 @@ Event = Arrival | CheckpointWanted | Ended | Pulse
 class TrainWorker:
     """The actor. `run` has a thread to itself, since a framework keeps state, such as its device, for each thread."""
 
-    _session: RankSession
-
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._thread: int | None = None
         self._has_joined = False
+        self._environment = dict(os.environ)
+        self._session: RankSession
 
     def locate(self) -> Whereabouts:
         node_id, gpus = skate.get_runtime_context().get_node_id(), tuple(map(str, skate.get_gpu_ids()))
@@ -79,9 +88,9 @@ class TrainWorker:
         """This comes before any of the user's code is unpickled, because CUDA reads its variables only once."""
         os.environ.update(seat.variables())
         names = ("world_rank", "world_size", "local_rank", "local_world_size", "node_rank")
-        self._session = RankSession(
-            seat, replace(context, **{name: getattr(seat, name) for name in names}), self._backend
-        )
+        context = replace(context, **{name: getattr(seat, name) for name in names})
+        self._session = RankSession(seat, context, self._backend)
+        self._backend.load()
         return self._backend.open_rendezvous(seat) if seat.world_rank == 0 else None
 
     def run(self, rendezvous: Any, function: Callable[..., Any], *args: Any) -> tuple[Any, Progress]:
@@ -114,14 +123,20 @@ class TrainWorker:
             return Pulse(self._backend.progress(), is_waiting, time.process_time(), self._backend.spins)
 
     @skate.method(concurrency_group="driver")
-    def ping(self) -> None:
-        """Show that the process is alive."""
+    def ping(self) -> Progress:
+        return self._backend.progress()
 
     @skate.method(concurrency_group="driver")
-    def close(self) -> None:
+    def close(self, is_in_driver: bool) -> None:
+        """In local mode the process lives on, so it is put back as it was."""
         sys.stdout.flush()
         sys.stderr.flush()
         self._session.delete_copies()
+        if is_in_driver:
+            self._backend.leave()
+            for name in set(os.environ) - set(self._environment):
+                del os.environ[name]
+            os.environ.update(self._environment)
 
 
 class RankSession(Session):
@@ -131,34 +146,36 @@ class RankSession(Session):
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.state: dict[str, Any] = {}
         """For functions that a group runs one after another."""
-        self._asking = threading.Lock()
+        self._asking = threading.RLock()
         self._pid = os.getpid()
         self._inbox: Inbox | None = None
-        self._standing = Standing(None, "")
+        self._latest: Latest | None = None
         self._shards: dict[str, Any] = {}
         self._copy: Checkpoint | None = None
         self._scratch: list[str] = []
 
-    def begin(self, inbox: Inbox, standing: Standing, shards: dict[str, Any]) -> None:
-        self._inbox, self._standing, self._shards = inbox, standing, shards
+    def begin(self, inbox: Inbox, latest: Latest | None, shards: dict[str, Any]) -> None:
+        self._inbox, self._latest, self._shards = inbox, latest, shards
 
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, checkpoint_dir_name: str | None) -> None:
         if self._inbox is None:
             raise RuntimeError("report() works only in the training function of a TorchTrainer.")
         if checkpoint_dir_name is not None:
             _check_checkpoint_name(checkpoint_dir_name)
-        unused_name = None if checkpoint_dir_name else self._standing.next_name
-        parcel = None if checkpoint is None else self._inbox.send(checkpoint, straight_to=unused_name)
-        if standing := self.meet(REPORT, Report(metrics, parcel, checkpoint_dir_name)):
-            self._standing, self._copy = standing, None
+        files = None if checkpoint is None else folder_of(checkpoint).walk()[1]
+        with self._asking:
+            if upload := self.meet(REPORT, Report(metrics, files, checkpoint_dir_name)):
+                parcel = checkpoint and self._inbox.send(checkpoint, straight_to=upload.straight_to, only=upload.files)
+                self._latest, self._copy = self.meet(STORING, parcel), None
 
     def meet(self, call: str, value: Any) -> Any:
         return self._ask(Arrival(call, self.backend.progress(), value))
 
     def get_checkpoint(self) -> Checkpoint | None:
-        latest = self._standing.latest
-        if latest is None or (self._inbox is not None and self._inbox.is_shared() and folder_of(latest).exists()):
-            return latest
+        if self._inbox is None or self._latest is None:
+            return None
+        if (stored := self._latest.checkpoint) and self._inbox.is_shared() and folder_of(stored).exists():
+            return stored
         if self._copy is None:
             parcel: Parcel = self._ask(CheckpointWanted())
             self._scratch.append(tempfile.mkdtemp(prefix="checkpoint-"))

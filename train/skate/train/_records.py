@@ -106,11 +106,21 @@ class Records:
         (self.folder / self.next_name).delete()
         self._delete_discarded()
 
+    def claim(self, name: str) -> bool:
+        """Whether workers may write straight to the folder `name`. If they never finish, `rewind` deletes it."""
+        if name == self.next_name:
+            return True
+        if self.folder.is_local or self.folder.exists(name):
+            return False
+        self._manifest.discarded = [name]
+        self._manifest.write(self.folder)
+        return True
+
     def add(self, metrics: dict[str, Any], parcels: Sequence[Parcel], name: str | None) -> Checkpoint | None:
         """Record one report. When this returns, its checkpoint will survive a crash."""
         manifest = self._manifest
-        manifest.metrics = metrics
         if not parcels:
+            manifest.metrics = metrics
             self.history.add(metrics, None)
             return None
         self._check_score(metrics)
@@ -123,6 +133,7 @@ class Records:
         unwanted = surplus([entry.metrics for entry in entries], self._keeping)
         manifest.checkpoints = [entry for position, entry in enumerate(entries) if position not in unwanted]
         manifest.discarded = [entries[position].name for position in unwanted]
+        manifest.metrics = metrics
         manifest.checkpoints_made += 1
         while self.folder.exists(self.next_name):  # the training function has given one such a name itself
             manifest.checkpoints_made += 1

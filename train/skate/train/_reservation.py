@@ -85,7 +85,7 @@ def _in_new_group(scaling: ScalingConfig, bundle: Bundle, held: contextlib.ExitS
                 if count > scaling.min_workers:
                     count = max(scaling.min_workers, min(count - 1, _fit(bundle, skate.available_resources())))
                     break
-                if "CPU" in bundle and _take_turn_without_cpus(held):
+                if "CPU" in bundle and capacity(scaling) >= count and _take_turn_without_cpus(held):
                     bundle = {name: amount for name, amount in bundle.items() if name != "CPU"}
                     break
                 if time.monotonic() > warn_at:

@@ -134,12 +134,12 @@ class Folder:
             finally:
                 os.close(descriptor)
 
-    def copy_into(self, target: Folder) -> None:
-        """Copy everything, over any files of the same names."""
+    def copy_into(self, target: Folder, only: Iterable[str] | None = None) -> None:
+        """Copy all folders, and all files or `only` these, over any of the same names."""
         folders, files = self.walk()
         for folder in ["", *folders]:
             (target / folder).make()
-        for name in files:
+        for name in files if only is None else only:
             if self.is_local and target.is_local:
                 shutil.copy(self._join(name), target._join(name))
             else:

@@ -11,6 +11,7 @@ made again only after the next step's first meeting, which a rank reaches after 
 
 from __future__ import annotations
 
+import mmap
 import struct
 import sys
 import weakref
@@ -25,8 +26,8 @@ from skate.train.torch._backend import TorchBackend
 from skate.train.torch._mesh import Mesh
 
 _LINE_BYTES = 64
-_NOTE = struct.Struct("q?")
-"""The bytes that a rank has posted, and whether they are real gradients rather than the zeros of a joined rank."""
+_NOTE = struct.Struct("qq?")
+"""A rank's model, the bytes that it has posted, and whether they are real rather than the zeros of a joined rank."""
 
 
 def applies_to(model: Any) -> bool:
@@ -47,9 +48,9 @@ def attach(model: Any, backend: TorchBackend) -> None:
     rank, world_size, parameters = dist.get_rank(), dist.get_world_size(), _trained(model)
     # At worst each parameter is a bucket, with each of its pieces rounded up to a cache line.
     area_bytes = sum(_piece_bytes(each.nbytes, world_size) * world_size for each in parameters)
-    mesh = Mesh.connect(rank, area_bytes * world_size, _gather, backend.config.timeout_s)
-    if mesh is not None:
-        model.register_comm_hook(Averager(mesh, model, backend), _hook)
+    mesh = backend.mesh = backend.mesh or Mesh.connect(rank, _gather, backend.config.timeout_s)
+    if mesh is not None and (memory := mesh.allocate(area_bytes * world_size)) is not None:
+        model.register_comm_hook(Averager(mesh, memory, model, backend), _hook)
 
 
 def averager_of(model: Any) -> Averager | None:
@@ -92,15 +93,15 @@ class _Slots:
 
 
 class Averager:
-    def __init__(self, mesh: Mesh, model: Any, backend: TorchBackend) -> None:
+    def __init__(self, mesh: Mesh, memory: mmap.mmap, model: Any, backend: TorchBackend) -> None:
         self._mesh, self._model, self._backend = mesh, weakref.ref(model), backend
-        self._areas = torch.frombuffer(mesh.memory, dtype=torch.uint8).view(mesh.size, -1)
-        """The first has the sums. In area `n`, each rank finds what the rank `n` places after it has posted."""
+        self._number = mesh.allocations
+        self._memory = memory
+        """An area for each rank. The first has the sums, and the `n`th what is posted for the rank `n` places back."""
         self._layouts: dict[tuple[int, int, Any], _Slots] = {}
         self._posted: list[tuple[Any, _Slots, Any]] = []
         self._posted_bytes = 0
         self.successor: tuple[Callable[..., Any], object] | None = None
-        weakref.finalize(self, mesh.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a DDP model has no hook, though it copies the list of them."""
@@ -123,10 +124,13 @@ class Averager:
         posted, posted_bytes, world_size = self._posted, self._posted_bytes, self._mesh.size
         self._posted, self._posted_bytes = [], 0
         self._backend.averagings += 1
-        note = _NOTE.pack(posted_bytes, torch._C._current_graph_task_id() != -1)
-        sizes, are_real = zip(*map(_NOTE.unpack, [note, *self._mesh.exchange(note)]), strict=True)
-        if len(set(sizes)) > 1:
-            raise RuntimeError(f"The ranks have different gradients to average, of {sorted(set(sizes))} bytes.")
+        note = _NOTE.pack(self._number, posted_bytes, torch._C._current_graph_task_id() != -1)
+        models, sizes, are_real = zip(*map(_NOTE.unpack, [note, *self._mesh.exchange(note)]), strict=True)
+        if len(set(models)) > 1 or len(set(sizes)) > 1:
+            raise RuntimeError(
+                "The ranks are out of step: they are averaging the gradients of different models or parameters. "
+                "Every rank must call backward() for the same models in the same order."
+            )
         for gradients, slots, _ in posted:
             torch.add(slots.incoming[0], gradients[slots.own], alpha=1 / world_size, out=slots.own_sum)
             for piece in slots.incoming[1:]:
@@ -148,7 +152,11 @@ class Averager:
         piece_bytes = _piece_bytes(gradients.nbytes, world_size)
         length, size_bytes = piece_bytes // gradients.itemsize, piece_bytes * world_size
         pieces = [slice(owner * length, (owner + 1) * length) for owner in range(world_size)]
-        areas = [area[start : start + size_bytes].view(gradients.dtype)[: len(gradients)] for area in self._areas]
+        # Each needs a storage of its own, since DDP reads a hook's result from the start of its storage.
+        offsets = range(start, len(self._memory), len(self._memory) // world_size)
+        areas = [
+            torch.frombuffer(self._memory, dtype=gradients.dtype, count=len(gradients), offset=at) for at in offsets
+        ]
         outgoing = [(pieces[peer], areas[(rank - peer) % world_size][pieces[peer]]) for peer in range(world_size)]
         del outgoing[rank]
         own = pieces[rank]

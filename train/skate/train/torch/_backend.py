@@ -1,9 +1,10 @@
-"""Joins a group's ranks in a `torch.distributed` process group. Only `join` imports torch."""
+"""Joins a group's ranks in a `torch.distributed` process group. Only the ranks import torch."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import gc
 import os
 import re
 import socket
@@ -18,6 +19,7 @@ from skate.train._checks import require
 from skate.train._lockstep import Progress
 from skate.train._seats import Seat
 from skate.train.torch._config import TorchConfig
+from skate.train.torch._mesh import Mesh
 
 LOOPBACK = "127.0.0.1"
 
@@ -29,14 +31,26 @@ _BROKEN_LINK = re.compile(
 
 
 class TorchBackend:
-    preload: tuple[str, ...] = ("torch", "torch._dynamo")
-
     def __init__(self, config: TorchConfig) -> None:
         self.config = config
         self.spins = False
         self.steps = self.averagings = 0
+        self.mesh: Mesh | None = None
         self._listener: socket.socket | None = None
         self._group: Any = None
+
+    def load(self) -> None:
+        """Collecting garbage would take a third of the import's time, and later collections would visit it all."""
+        if "torch._dynamo" in sys.modules:
+            return
+        gc.disable()
+        try:
+            require("torch._dynamo")  # optimizers and DDP import it
+            gc.freeze()
+        except ModuleNotFoundError as error:
+            raise UnusableSetup(str(error)) from None
+        finally:
+            gc.enable()
 
     def open_rendezvous(self, seat: Seat) -> tuple[str, int]:
         # Left to bind its own socket, torch's store would listen on every interface.
@@ -47,10 +61,7 @@ class TorchBackend:
         host, port = rendezvous
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
         _choose_interface(seat)
-        try:
-            torch = require("torch")
-        except ModuleNotFoundError as error:
-            raise UnusableSetup(str(error)) from None
+        torch = require("torch")
         name = self._choose_backend(torch, seat)
         if seat.gpu_indices and torch.cuda.is_available():
             torch.cuda.set_device(seat.gpu_indices[0])
@@ -62,6 +73,10 @@ class TorchBackend:
         )
         self.spins = name == "nccl"
         self._group = torch.distributed.group
+
+    def leave(self) -> None:
+        if self._group is not None and self._group.WORLD is not None:
+            require("torch").distributed.destroy_process_group()
 
     def _choose_backend(self, torch: Any, seat: Seat) -> str:
         name = self.config.backend
@@ -109,9 +124,7 @@ def _interface_with(address: str) -> str | None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # it has no address
-                if (
-                    socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
-                    == address
-                ):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == address:
                     return name
     return None

@@ -31,30 +31,17 @@ def share(loader: Any, rank: int, world_size: int) -> Any:
     kind, sampler = type(loader.sampler), loader.sampler
     is_shuffle = kind is data.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
     if is_shuffle or kind is data.SequentialSampler:
-        sampler = _Reshuffling(loader.dataset, world_size, rank, shuffle=is_shuffle)
+        sampler = data.DistributedSampler(loader.dataset, world_size, rank, shuffle=is_shuffle)
     else:
         sampler = _Share(sampler, rank, world_size)
     return data.DataLoader(loader.dataset, loader.batch_size, sampler=sampler, drop_last=loader.drop_last, **options)
 
 
-class _Reshuffling(data.DistributedSampler):  # type: ignore[misc]
-    """Counts epochs by itself until `set_epoch` is called. Otherwise every epoch would have the same order."""
-
-    _counts_epochs = True
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch, self._counts_epochs = epoch, False
-
-    def __iter__(self) -> Iterator[int]:
-        order = super().__iter__()
-        self.epoch += self._counts_epochs
-        yield from order
-
-
 class _Share:
     """Takes every n-th item of a user's own sampler, so that its weights, subset or batches still apply.
 
-    The ranks must draw the same order. So the global random generators are seeded alike while it draws.
+    The ranks must draw the same order. So the global random generators are seeded alike while it draws. It counts
+    epochs until `set_epoch` is called, or a sampler that draws a subset would draw the same one for ever.
     """
 
     def __init__(self, sampler: Any, rank: int, world_size: int) -> None:
@@ -104,12 +91,10 @@ class OnDevice(data.DataLoader):  # type: ignore[misc]
         return map(self._move, self._loader)
 
     def _move(self, item: Any) -> Any:
+        if torch.is_tensor(item):
+            return item.to(self._device, non_blocking=self._non_blocking)
         if callable(getattr(item, "to", None)):
-            return (
-                item.to(self._device, non_blocking=self._non_blocking)
-                if torch.is_tensor(item)
-                else item.to(self._device)
-            )
+            return item.to(self._device)
         if isinstance(item, MutableMapping):
             moved = copy.copy(item)
             moved.update({key: self._move(value) for key, value in item.items()})

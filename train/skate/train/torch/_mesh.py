@@ -19,30 +19,30 @@ Gather = Callable[[Any], Sequence[Any]]
 
 
 class Mesh:
-    """The memory has no name and the sockets no file, so nothing is left behind however the ranks end."""
+    """The memory has no name and the sockets no file, so nothing is left behind however the ranks end.
 
-    def __init__(self, rank: int, links: dict[int, socket.socket], memory: mmap.mmap, timeout_s: float) -> None:
-        self.rank, self.size, self.memory = rank, len(links) + 1, memory
+    A rank keeps its links for life. So a link closes only when a peer has died, and then at once.
+    """
+
+    def __init__(self, rank: int, links: dict[int, socket.socket], timeout_s: float) -> None:
+        self.rank, self.size = rank, len(links) + 1
+        self.allocations = 0
         self._links, self._timeout_s = links, timeout_s
         for link in links.values():
             link.settimeout(timeout_s)
 
     @staticmethod
-    def connect(rank: int, size_bytes: int, gather: Gather, timeout_s: float) -> Mesh | None:
-        """Every rank calls this. If any cannot take part, say for want of memory, they all get None."""
-        with contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
-            listener = always.enter_context(socket.socket(socket.AF_UNIX))
+    def connect(rank: int, gather: Gather, timeout_s: float) -> Mesh | None:
+        """Every rank calls this. If any cannot reach the others, say from another container, they all get None."""
+        with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as undo:
             listener.bind(name := f"\0skate-train-{uuid.uuid4().hex}")
             listener.listen(socket.SOMAXCONN)
             listener.settimeout(timeout_s)
-            names = gather(name)
-            try:
-                links = {peer: undo.enter_context(_dial(names[peer], rank)) for peer in range(rank)}
-                descriptor = _reserve(size_bytes, always) if rank == 0 else -1
-                is_ready = True
-            except OSError:
-                is_ready = False
-            if not all(gather(is_ready)):
+            names, links = gather(name), {}
+            with contextlib.suppress(OSError):
+                for peer in range(rank):
+                    links[peer] = undo.enter_context(_dial(names[peer], rank))
+            if not all(gather(len(links) == rank)):
                 return None
             while len(links) < len(names) - 1:
                 link = undo.enter_context(listener.accept()[0])
@@ -50,16 +50,25 @@ class Mesh:
                     links[_RANK.unpack(link.recv(_RANK.size))[0]] = link
                 else:
                     link.close()
-            if rank == 0:
-                for link in links.values():
-                    socket.send_fds(link, [b"m"], [descriptor])
-            else:
-                if not (descriptors := socket.recv_fds(links[0], 1, 1)[1]):
-                    raise _lost(rank, 0)
-                always.callback(os.close, descriptor := descriptors[0])
-            mesh = Mesh(rank, links, mmap.mmap(descriptor, size_bytes), timeout_s)
             undo.pop_all()
-            return mesh
+            return Mesh(rank, links, timeout_s)
+
+    def allocate(self, size_bytes: int) -> mmap.mmap | None:
+        """Every rank calls this, and they get the same memory, or all get None if there is not enough."""
+        self.allocations += 1
+        with contextlib.ExitStack() as opened:
+            if self.rank == 0:
+                descriptors = _reserve(size_bytes, opened)
+                for link in self._links.values():
+                    socket.send_fds(link, [b"m"], descriptors)
+            else:
+                descriptors = socket.recv_fds(self._links[0], 1, 1)[1]
+                for descriptor in descriptors:
+                    opened.callback(os.close, descriptor)
+            memory = None
+            with contextlib.suppress(OSError):
+                memory = mmap.mmap(descriptors[0], size_bytes) if descriptors else None
+        return None if b"n" in self.exchange(b"n" if memory is None else b"y") else memory
 
     def exchange(self, note: bytes) -> list[bytes]:
         """Send a note of a fixed size to every peer, and sleep until theirs have come.
@@ -77,16 +86,8 @@ class Mesh:
         except TimeoutError:
             raise RuntimeError(f"Timed out waiting {self._timeout_s:g} s for the gradients of rank {peer}.") from None
         except ConnectionError:
-            raise _lost(self.rank, peer) from None
+            raise RuntimeError(f"Rank {self.rank} lost its link to rank {peer}, which has ended.") from None
         return notes
-
-    def close(self) -> None:
-        for link in self._links.values():
-            link.close()
-
-
-def _lost(rank: int, peer: int) -> RuntimeError:
-    return RuntimeError(f"Rank {rank} lost its link to rank {peer}, which has ended or dropped its model.")
 
 
 def _dial(name: str, rank: int) -> socket.socket:
@@ -104,8 +105,11 @@ def _is_same_user(link: socket.socket) -> bool:
     return bool(user == os.geteuid())
 
 
-def _reserve(size_bytes: int, always: contextlib.ExitStack) -> int:
-    descriptor = os.memfd_create("skate-gradients")
-    always.callback(os.close, descriptor)
-    os.posix_fallocate(descriptor, 0, size_bytes)  # or a shortage would come later, as SIGBUS
-    return descriptor
+def _reserve(size_bytes: int, opened: contextlib.ExitStack) -> list[int]:
+    """The descriptor of that much memory, or none."""
+    try:
+        opened.callback(os.close, descriptor := os.memfd_create("skate-gradients"))
+        os.posix_fallocate(descriptor, 0, size_bytes)  # or a shortage would come later, as SIGBUS
+    except OSError:
+        return []
+    return [descriptor]
