@@ -177,7 +177,7 @@ def _is_met(stop: Any, name: str, row: dict[str, Any]) -> bool:
 
 def takes_config(function: Callable[..., Any]) -> bool:
     signature = inspect.signature(function)
-    for args in ([{}], []):
+    for args in (["config"], []):
         with contextlib.suppress(TypeError):
             signature.bind(*args)
             return bool(args)

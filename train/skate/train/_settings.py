@@ -42,7 +42,8 @@ def describe(value: Any, depth: int = 0) -> Any:
         return f"<{value.__qualname__}>"
     if hasattr(value, "shape") and hasattr(value, "dtype") and hasattr(value, "tolist"):
         return inner(value.item()) if value.ndim == 0 else _describe_array(plain(value))
-    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
+    has_own_repr = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
+    if not has_own_repr and hasattr(value, "__dict__"):
         return [f"<{type(value).__name__}>", inner({k: v for k, v in vars(value).items() if not k.startswith("_")})]
     return _shorten(_ADDRESS.sub("", repr(value)))
 

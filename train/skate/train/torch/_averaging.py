@@ -108,7 +108,8 @@ class Averager:
         return tuple, ()
 
     def post(self, bucket: Any) -> Any:
-        gradients, future, model = bucket.buffer().detach(), torch.futures.Future(), self._model()
+        model: Any = self._model()
+        gradients, future = bucket.buffer().detach(), torch.futures.Future()
         slots = self._slots(self._posted_bytes, gradients)
         for piece, slot in slots.outgoing:
             torch.mul(gradients[piece], 1 / self._mesh.size, out=slot)  # before the sum, which could overflow

@@ -82,7 +82,8 @@ class OnDevice(data.DataLoader):  # type: ignore[misc]
     """Moves each batch's tensors to a device, and is otherwise the loader that it wraps."""
 
     def __init__(self, loader: Any, device: Any, non_blocking: bool) -> None:
-        vars(self).update(vars(loader), _loader=loader, _device=device, _non_blocking=non_blocking)
+        self.__dict__.update(vars(loader))
+        self._loader, self._device, self._non_blocking = loader, device, non_blocking
 
     def __len__(self) -> int:
         return len(self._loader)

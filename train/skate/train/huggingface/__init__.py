@@ -1,0 +1,17 @@
+"""Integrations with Hugging Face's libraries."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["transformers"]
+
+if TYPE_CHECKING:
+    from skate.train.huggingface import transformers
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,127 @@
+"""Runs a Lightning `Trainer` in the training function of a `TorchTrainer`.
+
+It builds on the package `lightning` or, where only that is installed, on `pytorch_lightning`.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import tempfile
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from skate.train._checkpoint import Checkpoint
+from skate.train._checks import check_count, refuse, require
+from skate.train._session import get_context, report
+from skate.train.torch._prepare import get_device
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+elif importlib.util.find_spec("lightning") or not importlib.util.find_spec("pytorch_lightning"):
+    pl = require("lightning.pytorch", extra=None)
+else:
+    import pytorch_lightning as pl
+
+__all__ = [
+    "RayDDPStrategy",
+    "RayDeepSpeedStrategy",
+    "RayFSDPStrategy",
+    "RayLightningEnvironment",
+    "RayTrainReportCallback",
+    "prepare_trainer",
+]
+
+
+class RayLightningEnvironment(pl.plugins.environments.LightningEnvironment):  # type: ignore[misc]
+    """Tells Lightning that the ranks exist already, and which one this is."""
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def world_size(self) -> int:
+        return get_context().world_size
+
+    def global_rank(self) -> int:
+        return get_context().world_rank
+
+    def local_rank(self) -> int:
+        return get_context().local_rank
+
+    def node_rank(self) -> int:
+        return get_context().node_rank
+
+    def teardown(self) -> None:
+        """Lightning's own would delete `WORLD_SIZE`, though the group goes on."""
+
+
+class _OnRank:
+    """Lightning would work these out from `devices` and `num_nodes`, but nodes may have unequal numbers of ranks."""
+
+    @property
+    def root_device(self) -> Any:
+        return get_device()
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": get_context().world_size, "rank": get_context().world_rank}
+
+
+class RayDDPStrategy(_OnRank, pl.strategies.DDPStrategy):  # type: ignore[misc]
+    def _setup_model(self, model: Any) -> Any:
+        from skate.train.torch._parallel import speed_up
+
+        replica = super()._setup_model(model)
+        if self._ddp_comm_hook is None:
+            speed_up(replica)
+        return replica
+
+
+class RayFSDPStrategy(_OnRank, pl.strategies.FSDPStrategy):  # type: ignore[misc]
+    pass
+
+
+class RayDeepSpeedStrategy:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise refuse("DeepSpeed", "Use RayFSDPStrategy or RayDDPStrategy.")
+
+
+class RayTrainReportCallback(pl.Callback):  # type: ignore[misc]
+    """Reports what has been logged after each epoch, with a checkpoint after every `checkpoint_frequency` of them."""
+
+    CHECKPOINT_NAME = "checkpoint.ckpt"
+
+    def __init__(self, *, checkpoint_frequency: int = 1) -> None:
+        check_count("checkpoint_frequency", checkpoint_frequency, 1)
+        self._frequency = checkpoint_frequency
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        metrics = {**trainer.callback_metrics, "epoch": trainer.current_epoch, "step": trainer.global_step}
+        if (trainer.current_epoch + 1) % self._frequency:
+            report(metrics)
+            return
+        # FSDP has every rank write to the path that rank 0 gave.
+        folder = os.path.join(tempfile.gettempdir(), trainer.strategy.broadcast(f"checkpoint-{uuid.uuid4().hex}"))
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        try:
+            trainer.save_checkpoint(os.path.join(folder, self.CHECKPOINT_NAME), weights_only=False)
+            report(metrics, Checkpoint.from_directory(folder))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def prepare_trainer(trainer: Any) -> Any:
+    """Check that the trainer will use this group of workers, and return it."""
+    if not isinstance(trainer.strategy, RayDDPStrategy | RayFSDPStrategy):
+        raise RuntimeError(
+            f"The Lightning trainer's strategy is {type(trainer.strategy).__name__}, which knows nothing of the other "
+            "workers. Pass strategy=RayDDPStrategy() or RayFSDPStrategy()."
+        )
+    if not isinstance(environment := trainer.strategy.cluster_environment, RayLightningEnvironment):
+        raise RuntimeError(
+            f"The Lightning trainer's environment is {type(environment).__name__}, which has the wrong ranks. "
+            "Pass plugins=[RayLightningEnvironment()]."
+        )
+    return trainer
