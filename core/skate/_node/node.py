@@ -74,7 +74,7 @@ class Node:
     def add_driver(self, link: Link, config: JobConfig) -> Client:
         id = self.next_client_id()
         ours, theirs = socket.socketpair()
-        relay = Relay(self._log_file(id.hex()), DriverSink(ours, config.log_to_driver))
+        relay = Relay(self.log_file(id.hex()), DriverSink(ours, config.log_to_driver))
         job = Job(id.hex(), config, relay.warn)
         self.relays[job] = relay
         driver = Client(id, job, link)
@@ -83,7 +83,7 @@ class Node:
         link.put(self._welcome(driver))
         return driver
 
-    def _log_file(self, job: str) -> str:
+    def log_file(self, job: str) -> str:
         return f"{self.config.session_dir}/logs/job-{job}.log"
 
     def _on_driver_gone(self, driver: Client) -> None:
