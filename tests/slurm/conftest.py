@@ -6,13 +6,17 @@ from slurm.site import Site, obstacle
 from support import until
 
 
-@pytest.fixture(scope="module")
-def _site(tmp_path_factory):
+def _started(tmp_path_factory):
     if reason := obstacle():
         pytest.skip(reason)
     with contextlib.closing(Site(tmp_path_factory.mktemp("slurm"))) as site:
         site.start()
         yield site
+
+
+_site = pytest.fixture(_started, scope="module", name="_site")
+own_site = pytest.fixture(_started, name="own_site")
+"""For a test that breaks it."""
 
 
 @pytest.fixture

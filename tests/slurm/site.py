@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from network import machines
-from support import is_gone, until
+from support import until
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 HOSTS = {"n1": (4, 2), "n2": (4, 4), "n3": (8, 0)}
@@ -133,18 +133,24 @@ class Site:
         line = f"cd {self.folder(script)} && salloc --quiet {flags} bash -c {shlex.quote(command)}"
         return self.login.run("sh", "-c", line, code=code)
 
-    def processes(self):
-        """All that run on any of the machines, apart from Slurm's daemons and what keeps a machine on."""
+    def processes(self, host=None):
+        """What runs there, or anywhere, apart from Slurm's daemons and what keeps a machine on. Each has `info`."""
+        machines = self.network.machines if host is None else [self.hosts[host]]
         found = []
-        for machine in self.network.machines:
-            for process in machine.init.children(recursive=True):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    if process.name() not in (*PROGRAMS, "slurmscriptd", "cat") and not is_gone(process.pid):
+        for machine in machines:
+            with contextlib.suppress(psutil.NoSuchProcess):  # it is powered off
+                for process in machine.init.children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.info = process.as_dict(["name", "status", "cmdline", "environ"])
                         found.append(process)
-        return found
+        ignored = (*PROGRAMS, "slurmscriptd", "cat")
+        return [one for one in found if one.info["name"] not in ignored and one.info["status"] != psutil.STATUS_ZOMBIE]
+
+    def nodes(self, host=None):
+        return [process for process in self.processes(host) if "cluster.main" in str(process.info["cmdline"])]
 
     def cancel_all(self):
-        self.login.run("scancel", "--user=root", "--full", "--signal=KILL", "--quiet")
+        self.login.run("scancel", "--user=root", "--quiet")
         self.await_idle()
 
     def _configure(self):

@@ -34,7 +34,7 @@ THEN_WAIT = 'skate slurm main.py; echo "code $?"; while [ ! -e go ]; do read -rt
 
 
 def others(site):
-    return [process for process in site.processes() if process.name() not in ("slurmstepd", "slurm_script")]
+    return [process for process in site.processes() if process.info["name"] not in ("slurmstepd", "slurm_script")]
 
 
 @pytest.mark.parametrize(
@@ -85,11 +85,14 @@ if not os.fork():
 
 
 def test_scancel_ends_everything_without_waiting_for_sigkill(site):
-    job = site.submit(BUSY + "await_release()", TWO)
+    script = BUSY.replace("actors = ", "skate.init(runtime_env={'working_dir': '.'})\nactors = ") + "await_release()"
+    job = site.submit(script, TWO)
     job.await_output("ready")
     site.login.run("scancel", job.id)
     until(lambda: not site.processes(), KILL_WAIT_S / 2)
     assert "Traceback" not in job.wait("CANCELLED", None)
+    for host in site.hosts.values():
+        assert host.run("sh", "-c", 'find "$TMPDIR" /dev/shm -type f ! -path "*/logs/*" ! -path "*/running/*"') == ""
 
 
 def test_scancel_with_sigkill_leaves_nothing(site):
@@ -120,14 +123,10 @@ print("after", hosts(), [node["Alive"] for node in skate.nodes()])
     assert "after ['n1', 'n2'] [True, True]" in job.wait()
 
 
-def node_on(site, host):
-    return next(one for one in site.hosts[host].init.children(recursive=True) if "cluster.main" in str(one.cmdline()))
-
-
 def test_a_node_that_crashes_is_replaced(site):
     job = site.submit(BUSY + "await_release()\nprint('after', hosts())", TWO)
     job.await_output("ready")
-    node_on(site, "n2").kill()
+    site.nodes("n2")[0].kill()
     job.release()
     output = job.wait()
     assert "the node on n2 was killed by SIGKILL" in output
@@ -137,7 +136,7 @@ def test_a_node_that_crashes_is_replaced(site):
 def test_the_heads_crash_fails_the_job(site):
     job = site.submit(BUSY + "await_release()\nhosts()", TWO)
     job.await_output("ready")
-    node_on(site, "n1").kill()
+    site.nodes("n1")[0].kill()
     job.await_output("the node on n1 was killed by SIGKILL")
     job.release()
     job.wait("FAILED", "1:0")
@@ -163,3 +162,19 @@ except KeyboardInterrupt:
 def test_the_program_can_run_steps_of_its_own(site):
     script = BUSY + "subprocess.run(['srun', 'echo', 'a step'], check=True, timeout=30)"
     assert site.submit(script, TWO).wait().count("a step") == 2
+
+
+def test_with_no_kill_the_program_outlives_a_host(own_site):
+    script = f"""{BUSY}
+await_release()
+while all(node["Alive"] for node in skate.nodes()):
+    time.sleep(0.1)
+print("after", skate.get(skate.remote(num_cpus=0)(lambda: socket.gethostname()).remote()))
+"""
+    job = own_site.submit(script, f"{TWO} --no-kill")
+    job.await_output("ready")
+    own_site.hosts["n2"].power_off()
+    own_site.login.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")  # Slurm would take minutes
+    job.release()
+    assert "after n1" in job.wait()
+    until(lambda: not own_site.processes())

@@ -1,7 +1,4 @@
-import contextlib
 import subprocess
-
-import psutil
 
 from network.machines import TOKEN
 
@@ -26,11 +23,8 @@ def test_each_run_has_a_token_of_its_own_that_shows_nowhere(site):
     (job.folder / "token").unlink()
     assert len(token) == 64
 
-    processes = site.processes()
-    assert sum("cluster.main" in str(process.cmdline()) for process in processes) == 2
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            assert token not in str([process.cmdline(), process.environ()])
+    assert len(site.nodes()) == 2
+    assert token not in str([process.info for process in site.processes()])
     for machine in site.network.machines:  # Slurm's logs and state, the job's output, and each home and temp folder
         search = ["grep", "-rlF", "--devices=skip", "--file=-", site.shared.parent]
         search = machine.spawn(*search, stdin=subprocess.PIPE, text=True)
