@@ -1,0 +1,31 @@
+"""What the driver and a trial's process tell each other."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from skate.train import Checkpoint, TrainContext
+from skate.train._delivery import Parcel
+
+
+class Assignment(NamedTuple):
+    context: TrainContext
+    config: dict[str, Any]
+    dirname: str
+    checkpoint: Checkpoint | Parcel | None
+    counters: dict[str, Any]
+    """The iteration and time of that checkpoint."""
+    checkpoints_made: int
+
+
+class Saved(NamedTuple):
+    name: str
+    parcel: Parcel
+
+
+class Step(NamedTuple):
+    """Any of these may be missing: a function can end without a report, and a class can be asked only to save."""
+
+    result: dict[str, Any] | None = None
+    saved: Saved | None = None
+    is_last: bool = False

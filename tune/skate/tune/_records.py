@@ -1,0 +1,177 @@
+"""Records what happens to trials: in the database, in their files and in their `Trial` objects."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from skate.train import CheckpointConfig
+from skate.train._checkpoint import checkpoint_name
+from skate.train._delivery import Inbox, recover
+from skate.train._metrics import flatten, to_json
+from skate.train._retention import surplus
+from skate.train._storage import Folder
+from skate.tune import _database as events
+from skate.tune._configs import described, is_plain
+from skate.tune._database import Database
+from skate.tune._home import Home
+from skate.tune._memory import Memory
+from skate.tune._messages import Saved
+from skate.tune._progress import reported_names
+from skate.tune._trial_files import TrialFiles
+from skate.tune.experiment.trial import Row, StoredCheckpoint, Trial
+
+logger = logging.getLogger("skate.tune")
+
+
+class Records:
+    """Nothing counts until `commit`. Files are written before it, and deleted after it."""
+
+    def __init__(self, home: Home, database: Database, memory: Memory) -> None:
+        self.home, self.memory, self.folder = home, memory, home.folder
+        self.inbox = Inbox.open(home.folder)
+        self._database = database
+        self._keeping: CheckpointConfig = memory.plan.options.checkpoints
+        self._files = TrialFiles(home.trial_files)
+        self._doomed: list[Folder] = []
+        self._has_warned_of_score = False
+
+    def load_trials(self) -> list[Trial]:
+        trials, pickles = self._database.trials(self.folder), self._database.config_pickles()
+        for trial in trials:
+            if trial.trial_id in pickles:
+                trial.config = self.memory.pickler.loads(pickles[trial.trial_id])
+            if trial._rows and trial._rows[-1].config == trial._config_text:
+                trial.last_result["config"] = trial.config
+        return trials
+
+    def repair(self, trial: Trial) -> None:
+        """Make the folder of a trial that is to go on agree with the database, whenever the last driver died."""
+        for checkpoint in list(trial._checkpoints):
+            recover(trial._folder / checkpoint.name)
+            if not trial._folder.exists(checkpoint.name):
+                logger.warning("%s has lost %s, and goes on without it.", trial, checkpoint.name)
+                self._drop(trial, checkpoint)
+        for name in trial._folder.names():
+            if (found := re.fullmatch(r"checkpoint_(\d{6})", name)) and int(found[1]) >= trial._checkpoints_made:
+                (trial._folder / name).delete()
+        self._files.write_config(trial)
+        self._files.rewrite(trial)
+
+    def start_over(self, trial: Trial) -> None:
+        for checkpoint in list(trial._checkpoints):
+            self._drop(trial, checkpoint)
+
+    def add_trial(self, trial: Trial) -> None:
+        self._database.add_trial(trial, json.dumps(described(trial.evaluated_params)))
+        self._put_config(trial, events.SUGGESTED)
+
+    def _put_config(self, trial: Trial, kind: str) -> None:
+        trial._config_text = json.dumps(described(trial.config))
+        self._database.add_event(trial, kind, trial._config_text)
+        try:
+            data = None if is_plain(trial.config) else self.memory.pickler.dumps(trial.config)
+        except Exception as error:
+            raise TypeError(f"The config of {trial} cannot be pickled: {error}.") from error
+        self._database.put_config_pickle(trial, data)
+        self._files.write_config(trial)
+
+    def update(self, trial: Trial) -> None:
+        self._database.update_trial(trial)
+        if trial.status != Trial.RUNNING:
+            self._files.tidy(trial)
+        if trial.is_finished():
+            self._database.add_event(trial, events.FAILED if trial.status == Trial.ERROR else events.TERMINATED)
+        if trial.status == Trial.TERMINATED and trial.num_failures:
+            self.clear_error(trial)
+
+    def clear_error(self, trial: Trial) -> None:
+        self._files.clear_error(trial)
+
+    def add_failure(self, trial: Trial, error: BaseException) -> None:
+        self._files.write_error(trial, error)
+
+    def add_logs(self, trial: Trial, logs: Mapping[str, bytes]) -> None:
+        self._files.add_logs(trial, logs)
+
+    def rewind(self, trial: Trial) -> None:
+        """Set aside the reports since the latest checkpoint, which the trial is making again."""
+        since = trial._checkpoints[-1].event if trial._checkpoints else 0
+        if trial._rows and trial._rows[-1].event > since:
+            self._database.supersede(row for row in trial._rows if row.event > since)
+            trial._rows = [row for row in trial._rows if row.event <= since]
+            self._files.forget(trial)
+
+    def add_result(self, trial: Trial, metrics: dict[str, Any], saved: Saved | None) -> dict[str, Any]:
+        metrics.pop("config", None)
+        metrics |= {
+            "trial_id": trial.trial_id,
+            "experiment_tag": trial.experiment_tag,
+            "checkpoint_dir_name": saved and saved.name,
+        }
+        text = to_json(metrics)
+        trial._rows.append(Row(self._database.add_event(trial, events.REPORTED, text), text, trial._config_text))
+        trial.last_result = metrics | {"config": trial.config}
+        self._files.add_last_row(trial)
+        if saved is not None:
+            self._store(trial, saved, dict(trial.last_result))
+        return trial.last_result
+
+    def add_checkpoint(self, trial: Trial, saved: Saved) -> None:
+        """One that was made after the trial's last report."""
+        if trial._rows:
+            trial.last_result["checkpoint_dir_name"] = saved.name
+            text = json.dumps(json.loads(trial._rows[-1].metrics) | {"checkpoint_dir_name": saved.name})
+            trial._rows[-1] = trial._rows[-1]._replace(metrics=text)
+            self._database.amend(trial._rows[-1])
+            self._files.amended(trial)
+        self._store(trial, saved, dict(trial.last_result))
+
+    def clone(self, trial: Trial, source: Trial, config: dict[str, Any]) -> None:
+        """The trial gets a copy of the checkpoint, so that neither's `num_to_keep` can take it from the other."""
+        trial.config = config
+        trial.evaluated_params = {name: flatten(config).get(name, old) for name, old in trial.evaluated_params.items()}
+        self._put_config(trial, events.CLONED)
+        name, original = checkpoint_name(trial._checkpoints_made), source._checkpoints[-1]
+        (target := trial._folder / name).delete()
+        (source._folder / original.name).copy_into(target)
+        self._keep(trial, StoredCheckpoint(name, self._database.last_event, original.metrics))
+
+    def _store(self, trial: Trial, saved: Saved, metrics: dict[str, Any]) -> None:
+        if (target := trial._folder / saved.name) in self._doomed:
+            self._doomed.remove(target)
+        if saved.name != checkpoint_name(trial._checkpoints_made):  # a name of the program's own may come again
+            self.home.spare(target)
+        self.inbox.deliver([saved.parcel], target)
+        wanted = self._keeping.checkpoint_score_attribute
+        if wanted and not self._has_warned_of_score and wanted not in flatten(metrics):
+            self._has_warned_of_score = True
+            logger.warning("checkpoint_score_attribute is %r, but the metrics are %s.", wanted, reported_names(metrics))
+        self._keep(trial, StoredCheckpoint(saved.name, self._database.last_event, metrics))
+
+    def _keep(self, trial: Trial, checkpoint: StoredCheckpoint) -> None:
+        kept = trial._checkpoints = [*(each for each in trial._checkpoints if each.name != checkpoint.name), checkpoint]
+        trial._checkpoints_made += 1
+        self._database.put_checkpoint(trial, checkpoint)
+        self._database.update_trial(trial)
+        for unwanted in [kept[position] for position in surplus([each.metrics for each in kept], self._keeping)]:
+            self._drop(trial, unwanted)
+
+    def _drop(self, trial: Trial, checkpoint: StoredCheckpoint) -> None:
+        trial._checkpoints = [each for each in trial._checkpoints if each is not checkpoint]
+        self._database.drop_checkpoint(trial, checkpoint.name)
+        self._doomed.append(trial._folder / checkpoint.name)
+
+    def commit(self, elapsed_s: float, *, is_last: bool = False) -> None:
+        self.home.check()
+        self.memory.store(self._database, is_last=is_last)
+        if self._database.has_changes or self._files.changed:
+            self._database.put_settings({"elapsed_s": elapsed_s})
+            self.home.files_changed(self._files.changed)
+            self._files.changed = set()
+            self._database.commit()
+            doomed, self._doomed = self._doomed, []
+            self.home.committed(doomed)

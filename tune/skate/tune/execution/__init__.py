@@ -1,0 +1,1 @@
+"""Ray's home of `PlacementGroupFactory`."""

@@ -1,0 +1,1 @@
+"""Callbacks that report to Tune from inside other libraries."""

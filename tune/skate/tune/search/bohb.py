@@ -1,0 +1,9 @@
+"""Refused, with a pointer to Optuna."""
+
+from skate.tune.search._refused import Refused
+
+__all__ = ["TuneBOHB"]
+
+
+class TuneBOHB(Refused):
+    pass
