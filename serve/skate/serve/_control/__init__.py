@@ -1,0 +1,1 @@
+"""The controller: what should run, and the work of making it so."""

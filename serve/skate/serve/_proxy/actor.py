@@ -1,0 +1,124 @@
+"""The proxy actor. It runs uvicorn on a loop of its own, and holds nothing that the controller cannot give again."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import functools
+import os
+import resource
+import socket
+import time
+from typing import Any, cast
+
+import uvicorn
+
+from skate.actor import ActorHandle
+from skate.serve._control import directory
+from skate.serve._control.health import Pulse
+from skate.serve._loops import first, on_sigterm, run_on, spawn, start_loop
+from skate.serve._proxy import sockets
+from skate.serve._proxy.connection import Connection
+from skate.serve._proxy.gateway import Gateway
+from skate.serve._records import Snapshot
+from skate.serve._routing.client import Client
+from skate.serve.config import HTTPOptions
+from skate.serve.schema import LoggingConfig
+
+_QUEUE_LIMIT = 1000
+"""For a deployment that sets no `max_queued_requests`."""
+_TICK_S = 0.25
+_BACKLOG = 4096
+_MESSAGE_BYTES = 2**24
+
+
+class Proxy:
+    _gateway: Gateway
+    _server: uvicorn.Server
+
+    def __init__(self, controller: ActorHandle[Any]) -> None:
+        self._loop = start_loop("skate-serve-proxy")
+        self._client = Client(controller, self._loop, queue_limit=_QUEUE_LIMIT)
+        self._serving: asyncio.Task[None] | None = None
+        self._port = self._ticks = 0
+        on_sigterm(self._leave)
+        with contextlib.suppress(ValueError):  # macOS refuses its own "unlimited"
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def start(self, options: HTTPOptions, port: int) -> int | str:
+        """Return the port that it listens on, or why it cannot."""
+        return run_on(self._loop, self._start(options, port))
+
+    def catch_up(self, snapshot: Snapshot) -> None:
+        run_on(self._loop, self._catch_up(snapshot))
+
+    def pulse(self) -> Pulse:
+        return Pulse(self._ticks)
+
+    def drain(self) -> None:
+        run_on(self._loop, self._drain())
+
+    async def _start(self, options: HTTPOptions, port: int) -> int | str:
+        # Without the routes it would answer 404. Meanwhile a refused connection tells a client to try again.
+        self._client.update(await self._client.controller.listen.remote(0))
+        if self._serving is not None:  # the controller has restarted
+            return self._port
+        try:
+            family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+            listener = socket.create_server((options.host, port), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            return _explain(error, options.host, port)
+        instance = directory.instance()
+        self._gateway = gateway = Gateway(self._client, options, instance.logging if instance else LoggingConfig())
+        config = uvicorn.Config(
+            functools.partial(sockets.relay, gateway),
+            http=cast(Any, functools.partial(Connection, gateway)),
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            server_header=False,
+            backlog=_BACKLOG,
+            forwarded_allow_ips=options.forwarded_allow_ips,
+            ws_max_size=min(_MESSAGE_BYTES, options.max_body_bytes),
+        )
+        self._server, self._port = uvicorn.Server(config), listener.getsockname()[1]
+        self._serving = spawn(self._server.serve([listener]))
+        spawn(self._tick())
+        return self._port
+
+    async def _catch_up(self, snapshot: Snapshot) -> None:
+        self._client.update(snapshot)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._ticks += 1
+            self._gateway.tick()
+            now = time.monotonic()
+            connections: list[Any] = list(self._server.server_state.connections)
+            for connection in connections:
+                if isinstance(connection, Connection):
+                    connection.check_time(now)
+
+    async def _drain(self) -> None:
+        if self._serving is not None:
+            self._gateway.is_draining = self._server.should_exit = True
+            targets = self._client.snapshot.table.targets.values()
+            timeout_s = max((target.settings.graceful_shutdown_timeout_s for target in targets), default=1)
+            await first(asyncio.shield(self._serving), asyncio.sleep(timeout_s))
+            self._gateway.flush_log()
+
+    def _leave(self) -> None:
+        self.drain()
+        os._exit(0)
+
+
+def _explain(error: OSError, host: str, port: int) -> str:
+    if error.errno == errno.EADDRINUSE:
+        problem = "another program has that port. Stop it, or choose another port"
+    else:
+        problem = f"{os.strerror(error.errno) if (error.errno or 0) > 0 else error}. Choose another host or port"
+    return f'Serve cannot listen on {host}:{port}: {problem}, as in serve.start(http_options={{"port": 0}}) or --port.'

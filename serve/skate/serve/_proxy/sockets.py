@@ -1,0 +1,114 @@
+"""The ASGI app that uvicorn runs for a WebSocket. It relays the messages to and from a replica."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from skate.serve._loops import first
+from skate.serve._proxy.gateway import MODEL_HEADERS, Gateway, is_request_id
+from skate.serve._proxy.request import CLIENT_LEFT, NO_ROUTE, describe_failure
+from skate.serve._routing import frames
+from skate.serve._routing.frames import PIECE_COST, Failure, Head, Piece
+from skate.serve._routing.router import Request
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_INTERNAL_ERROR = 1011
+_GOODBYE_S = 5.0
+"""How long a handler may go on after its client has left."""
+_STATUSES = {"websocket.accept": 101, "websocket.close": 403}
+
+
+class _Relay(Request):
+    def __init__(self, frame: frames.Socket) -> None:
+        super().__init__(frame)
+        self.status = 0
+        self._replies: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
+        self._allowance = 0
+        self._has_credit = asyncio.Event()
+
+    def on_credit(self, size_bytes: int) -> None:
+        self._allowance += size_bytes
+        self._has_credit.set()
+
+    def on_reply(self, frame: Head | Piece | Failure) -> None:
+        self._replies.put_nowait(RuntimeError() if isinstance(frame, Failure) else frame.data or None)
+
+    def fail(self, error: Exception) -> None:
+        self._replies.put_nowait(error)
+
+    async def upward(self, receive: Receive) -> None:
+        """It reads ahead while the handler is not listening, or it would never notice the client leave."""
+        waiting: asyncio.Queue[bytes] = asyncio.Queue(2)
+        forwarding = asyncio.create_task(self._forward(waiting))
+        try:
+            while (message := await receive())["type"] != "websocket.disconnect":
+                await waiting.put(msgspec.msgpack.encode(message))
+            if self.status:
+                await waiting.put(msgspec.msgpack.encode(message))
+                await asyncio.sleep(_GOODBYE_S)
+        finally:
+            forwarding.cancel()
+
+    async def _forward(self, waiting: asyncio.Queue[bytes]) -> None:
+        while data := await waiting.get():
+            while self._allowance <= 0:
+                self._has_credit.clear()
+                await self._has_credit.wait()
+            self._allowance -= self.send(data, True)
+
+    async def downward(self, send: Send) -> None:
+        is_open = False
+        with contextlib.suppress(OSError):  # the client has gone
+            while isinstance(reply := await self._replies.get(), bytes):
+                message = msgspec.msgpack.decode(reply)
+                if message["type"] == "websocket.accept":
+                    message["headers"] = [*(message.get("headers") or ()), (b"x-request-id", self.frame.request_id)]
+                self.status = self.status or _STATUSES.get(message["type"]) or message.get("status", 500)
+                is_open = self.status == 101 and message["type"] != "websocket.close"
+                await send(message)
+                self.acknowledge(len(reply) + PIECE_COST)
+            if not self.status:
+                self.status, text = describe_failure(reply or RuntimeError())
+                await _deny(send, self.status, text)
+            elif is_open:
+                with contextlib.suppress(RuntimeError):  # the client has closed it
+                    await send({"type": "websocket.close", "code": _INTERNAL_ERROR if reply else 1000})
+
+
+async def relay(gateway: Gateway, scope: Message, receive: Receive, send: Send) -> None:
+    began, root_path = time.monotonic(), gateway.options.root_path
+    headers = {name.lower(): value for name, value in scope["headers"]}
+    if not is_request_id(request_id := headers.get(b"x-request-id", b"")):
+        request_id = gateway.new_request_id()
+    path, status = scope["raw_path"], 404
+    if (route := gateway.match(path)) is None:
+        await _deny(send, status, NO_ROUTE)
+    else:
+        scope |= {"root_path": root_path + route.prefix, "path": root_path + scope["path"]}
+        scope["raw_path"] = root_path.encode() + path
+        model_id = (headers.get(MODEL_HEADERS[0]) or headers.get(MODEL_HEADERS[1], b"")).decode(errors="replace")
+        request = _Relay(frames.Socket(0, 0, request_id, model_id, msgspec.msgpack.encode(scope)))
+        gateway.client.submit(route.key, request)
+        if timeout_s := gateway.options.request_timeout_s:
+            gateway.loop.call_later(timeout_s, lambda: request.status or request.fail(TimeoutError()))
+        try:
+            await first(request.downward(send), request.upward(receive))
+        finally:
+            request.withdraw()
+        status = request.status or CLIENT_LEFT
+    gateway.record(route, status, began, (scope["client"] or "-")[0], "WEBSOCKET", path, request_id)
+
+
+async def _deny(send: Send, status: int, text: str) -> None:
+    headers = [(b"retry-after", b"1")] if status == 503 else []
+    await send({"type": "websocket.http.response.start", "status": status, "headers": headers})
+    await send({"type": "websocket.http.response.body", "body": text.encode()})

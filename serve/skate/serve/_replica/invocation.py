@@ -1,0 +1,82 @@
+"""Requests from handles."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import pickle
+from typing import Any
+
+from skate import ObjectRef, cloudpickle
+from skate.exceptions import RayError, RayTaskError
+from skate.serve._replica.exchange import Exchange, describe
+from skate.serve._replica.servable import is_generator
+from skate.serve._routing import frames, values
+from skate.serve._routing.frames import Piece
+from skate.serve.context import get_replica_context
+
+_PARCEL_LIFETIME_S = 60.0
+
+
+class Parcels:
+    """Refs on their way between this replica and a handle, by token. One that nobody comes for is dropped."""
+
+    def __init__(self) -> None:
+        self._slots: dict[bytes, asyncio.Future[ObjectRef[Any]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    def put(self, token: bytes, ref: ObjectRef[Any]) -> None:
+        if not (slot := self._slot(token)).done():
+            slot.set_result(ref)
+        asyncio.get_running_loop().call_later(_PARCEL_LIFETIME_S, self._slots.pop, token, None)
+
+    async def take(self, token: bytes) -> ObjectRef[Any]:
+        try:
+            return await asyncio.wait_for(self._slot(token), _PARCEL_LIFETIME_S)
+        finally:
+            self._slots.pop(token, None)
+
+    def _slot(self, token: bytes) -> asyncio.Future[ObjectRef[Any]]:
+        return self._slots.setdefault(token, asyncio.get_running_loop().create_future())
+
+
+class InvocationExchange(Exchange):
+    opening: frames.Invocation
+
+    async def serve(self) -> None:
+        servable, opening = self.servable, self.opening
+        args, kwargs = await self._unpack(opening.arguments)
+        for place, data in opening.inputs:
+            (args if isinstance(place, int) else kwargs)[place] = await self._unpack(data)
+        result = await servable.call(servable.method(opening.method), args, kwargs)
+        if is_generator(result) != opening.is_stream:
+            problem = "is not a generator. Leave out" if opening.is_stream else "is a generator. Use"
+            raise TypeError(f"The method {opening.method!r} {problem} .options(stream=True).")
+        if opening.is_stream:
+            async with contextlib.aclosing(servable.iterate(result)) as items:
+                async for item in items:
+                    await self.stream(Piece(self.id, self._pack(item), True))
+        self.answer(Piece(self.id, b"" if opening.is_stream else self._pack(result), False))
+
+    def report(self, error: BaseException) -> None:
+        name = f"{get_replica_context().deployment}.{self.opening.method}"
+        text = f"{name} failed:\n{describe(error)}"
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        try:
+            pickle.loads(pickled := cloudpickle.dumps(RayTaskError(name, text, cause)))
+        except Exception:
+            pickled = pickle.dumps(RayTaskError(name, text, RayError(repr(cause))))
+        self.answer(frames.Failure(self.id, pickled))
+
+    async def _unpack(self, data: bytes) -> Any:
+        return await values.unpack_async(
+            await self.session.intake.parcels.take(data) if values.is_token(data) else data
+        )
+
+    def _pack(self, value: object) -> bytes:
+        if isinstance(packed := values.pack(value), bytes):
+            return packed
+        self.session.intake.parcels.put(token := values.new_token(), packed)
+        return token

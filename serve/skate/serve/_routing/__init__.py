@@ -1,0 +1,1 @@
+"""How a request gets from a proxy or a handle to a replica, and its reply back."""
