@@ -1,16 +1,21 @@
 # Each target makes the virtual environment that it needs. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
 VENV ?= .venv
+RAY_VERSION ?= 2.61.0
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint format check clean
+.PHONY: demo test test-ray lint format check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/forecast_fleet.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# Ray lives apart from the environment, so that nothing else can import it by accident.
+test-ray: $(VENV)/.dev $(VENV)/ray-$(RAY_VERSION)
+	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,3 +44,7 @@ $(VENV)/.demo: $(VENV)/.skate examples/requirements.txt
 $(VENV)/.dev: $(VENV)/.skate examples/requirements.txt requirements-dev.txt $(wildcard tests/*/requirements.txt)
 	$(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[dashboard,serve,train,tune]'
 	touch $@
+
+$(VENV)/ray-%: | $(VENV)/.skate
+	$(PIP_INSTALL) --upgrade --target $@.part ray==$*
+	mv $@.part $@

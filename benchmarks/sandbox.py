@@ -2,12 +2,15 @@
 
 Ray is only ever started in here. Outside, it would report usage, probe for a cloud's metadata service and listen on
 every interface. Skate runs in here too, so that both are measured alike.
+
+Usage: python sandbox.py COMMAND [ARGUMENT...]
 """
 
 import contextlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,8 +28,8 @@ def obstacle() -> str | None:
 
 
 @contextlib.contextmanager
-def started(command: Sequence[str]) -> Iterator[subprocess.Popen[str]]:
-    """Start `command` with pipes for its input and output. All that it started ends with the block."""
+def started(command: Sequence[str], pipe: int | None = subprocess.PIPE) -> Iterator[subprocess.Popen[str]]:
+    """Start `command`, by default with pipes for its input and output. All that it started ends with the block."""
     with tempfile.TemporaryDirectory(prefix="bench", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Ray then does not look for a cloud
         environment = os.environ | {
@@ -41,7 +44,6 @@ def started(command: Sequence[str]) -> Iterator[subprocess.Popen[str]]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
         }
-        pipe = subprocess.PIPE
         with subprocess.Popen(_wrap(command), env=environment, stdin=pipe, stdout=pipe, text=True) as process:
             try:
                 yield process
@@ -53,3 +55,11 @@ def _wrap(command: Sequence[str]) -> list[str]:
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     namespaces = ["--net", "--pid", "--mount-proc", "--kill-child"]
     return ["unshare", *as_root, *namespaces, "sh", "-c", _PREPARE_AND_RUN, "sandbox", *command]
+
+
+if __name__ == "__main__":
+    if reason := obstacle():
+        print(f"Skipped, because no sandbox can be made: {reason}.")
+    else:
+        with started(sys.argv[1:], pipe=None) as process:
+            sys.exit(process.wait())

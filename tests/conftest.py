@@ -1,8 +1,11 @@
+import inspect
+
 import cloudpickle
 import pytest
 from hypothesis import HealthCheck, settings
 
 import skate
+from on_ray import RayCluster
 from skate.cluster_utils import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -15,15 +18,48 @@ def _test_module_travels_by_value(request):
     cloudpickle.register_pickle_by_value(request.module)
 
 
-@pytest.fixture
-def start():
-    """Call it with `init`'s options. The cluster has two CPUs unless told otherwise, and ends with the test."""
-    yield lambda **options: skate.init(**{"num_cpus": 2, "num_gpus": 0} | options)
-    skate.shutdown()
-
-
 def pytest_addoption(parser):
     parser.addoption("--two-nodes", action="store_true", help="give tests a cluster whose CPUs are on a second node")
+    parser.addoption("--ray", action="store_true", help="run the conformance tests on Ray, as `make test-ray` does")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A run is on one engine or the other."""
+
+    def belongs(item):
+        is_for_ray = "ray_cluster" in inspect.signature(item.function).parameters
+        if not config.getoption("--ray"):
+            return not is_for_ray
+        is_shared = item.get_closest_marker("conformance") and "start" in item.fixturenames
+        return is_for_ray or (is_shared and not item.get_closest_marker("not_on_ray"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.fixture(scope="session")
+def _shared_ray(request):
+    if not request.config.getoption("--ray"):
+        yield None
+        return
+    yield (shared := RayCluster())
+    shared.stop()
+
+
+@pytest.fixture
+def ray_cluster(_shared_ray):
+    """A test that names this runs only on Ray."""
+    yield _shared_ray
+    if _shared_ray is not None:
+        _shared_ray.clean()
+
+
+@pytest.fixture
+def start(ray_cluster):
+    """Call it with `init`'s options. The cluster has two CPUs unless told otherwise, and ends with the test."""
+    init = skate.init if ray_cluster is None else ray_cluster.start
+    yield lambda **options: init(**{"num_cpus": 2, "num_gpus": 0} | options)
+    skate.shutdown()
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ else:
 
     def __getattr__(name: str) -> Any:
         """Load what a first task does not need on first use."""
-        if name in ("cloudpickle", "cluster_utils", "job_submission", "serve", "train", "tune", "util"):
+        if name in ("air", "cloudpickle", "cluster_utils", "job_submission", "serve", "train", "tune", "util"):
             return importlib.import_module(f"skate.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)

@@ -21,6 +21,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 W = TypeVar("W", bound="ObjectRef[Any] | ObjectRefGenerator[Any]")
 
+_GET_HOOK = "__skate_get__"
+"""A method, taking a timeout, by which a library's own kind of pending result lets `get` wait for it."""
+
 
 class _Decorator(Protocol):
     @overload
@@ -68,6 +71,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         if type(object_refs) is ObjectRef:
             return engine.get([object_refs], timeout)[0]
         if isinstance(object_refs, list):
+            if object_refs and hasattr(type(object_refs[0]), _GET_HOOK):
+                return _get_each(object_refs, timeout)
             _check_items("get", object_refs, {ObjectRef})
             return engine.get(object_refs, timeout)
     except RayError as error:
@@ -75,7 +80,18 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         raise
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
+    if hasattr(type(object_refs), _GET_HOOK):
+        return getattr(object_refs, _GET_HOOK)(timeout)
     raise ValueError(f"get() takes an ObjectRef or a list of them, not {_describe(object_refs)}.")
+
+
+def _get_each(items: list[Any], timeout: float | None) -> list[Any]:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    return [get(item, timeout=_left_s(deadline)) for item in items]
+
+
+def _left_s(deadline: float | None) -> float | None:
+    return None if deadline is None else max(0, deadline - time.monotonic())
 
 
 def wait(
@@ -119,8 +135,10 @@ def _as_completed(pending: dict[ObjectRef[T], Any], deadline: float | None) -> I
         for ref in pending:
             pending[ref] = ref._engine.on_ready(ref, functools.partial(ready.put, ref))
         while pending:
+            if ready.empty():
+                ref._engine.lend(pending, _left_s(deadline))
             try:
-                ref = ready.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
+                ref = ready.get(timeout=_left_s(deadline))
             except Empty:
                 raise GetTimeoutError(f"as_completed() timed out with {len(pending):,} refs not ready.") from None
             del pending[ref]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -88,11 +88,17 @@ class Engine(Protocol):
     def on_ready(self, ref: ObjectRef[Any], callback: Callable[[], object]) -> Callable[[], None]:
         """Call `callback`, which must not block, from any thread. Returns a function that withdraws it."""
 
-    def adopt(self, id: bytes) -> ObjectRef[Any]:
-        """Return the ref with this id, which is being unpickled."""
+    def lend(self, refs: Collection[ObjectRef[Any]], timeout: float | None) -> None:
+        """The caller has nothing to do until `on_ready` reports one of these.
 
-    def export(self, ref: ObjectRef[Any]) -> None:
-        """The ref is being pickled where the engine cannot follow it."""
+        An engine whose tasks lend their CPUs only inside `wait` may do the waiting here.
+        """
+
+    def adopt(self, id: bytes) -> ObjectRef[Any]:
+        """Return the ref that is being unpickled, given its id or what `export` returned."""
+
+    def export(self, ref: ObjectRef[Any]) -> bytes:
+        """The ref is being pickled where the engine cannot follow it. Return what stands for it there."""
 
     def submit(self, routine: Routine, args: Args, kwargs: Kwargs) -> Results: ...
 

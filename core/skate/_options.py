@@ -69,6 +69,11 @@ class Options:
             demand[f"accelerator_type:{self.accelerator_type}"] = 0.001
         return {name: float(amount) for name, amount in demand.items() if amount}
 
+    @property
+    def calls_per_process(self) -> int:
+        """0 is without limit. Libraries keep a GPU's memory until their process ends."""
+        return int(bool(self.num_gpus) if self.max_calls is None else self.max_calls)
+
 
 def _snapshot(value: Any) -> Any:
     """Options are read at the first call, and the caller may have changed its dicts and lists by then."""

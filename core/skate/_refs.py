@@ -71,8 +71,7 @@ class ObjectRef(Generic[T_co]):
         return f"ObjectRef({self._id.hex()})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._engine.export(self)
-        return adopt, (self._id,)
+        return adopt, (self._engine.export(self),)
 
     def __copy__(self) -> ObjectRef[T_co]:
         return self

@@ -18,8 +18,7 @@ from skate.exceptions import RaySystemError
 logger = logging.getLogger("skate")
 
 DASHBOARD_KEY = "\0dashboard_url"
-"""`util.kv` does not list it."""
-"""The key under which the head's HTTP server keeps its HOST:PORT."""
+"""The key under which the head's HTTP server keeps its HOST:PORT. `util.kv` does not list it."""
 
 _lock = threading.RLock()
 _dashboard_url: str | None = None
@@ -64,6 +63,7 @@ class Session(Mapping[str, Any]):
 def init(
     address: str | None = None,
     *,
+    engine: str | None = None,
     num_cpus: float | None = None,
     num_gpus: int | None = None,
     resources: dict[str, float] | None = None,
@@ -92,9 +92,9 @@ def init(
             if configure_logging and logging_level is not None:
                 logger.setLevel(logging_level.upper() if isinstance(logging_level, str) else logging_level)
             options = {name: value for name, value in given.items() if value is not None}
-            engine = _engine.current = _start(options)
-            inheritance.report(engine.context())
-            _dashboard_url = (engine.kv_get(DASHBOARD_KEY) or b"").decode() or None
+            started = _engine.current = _start(options)
+            inheritance.report(started.context())
+            _dashboard_url = (started.kv_get(DASHBOARD_KEY) or b"").decode() or None
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "Skate is already running in this process. Call skate.shutdown() first, "
@@ -104,14 +104,26 @@ def init(
 
 
 def _start(options: dict[str, Any]) -> _engine.Engine:
+    engine = options.pop("engine", None)
     if options.get("local_mode"):
+        if engine == "ray":
+            raise ValueError('local_mode runs everything in this process, so it cannot go with engine="ray".')
         from skate._local import LocalEngine
 
         return LocalEngine(options)
+    named = os.environ.get("SKATE_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    if named and (not options.get("address") or (options["address"] == "auto" and named != "local")):
+        options["address"] = named
+    if engine is None and (engine := os.environ.get("SKATE_ENGINE")):
+        _is_engine("SKATE_ENGINE", engine)
+    if engine == "ray":
+        from skate._ray import connect
+
+        return connect(options)
     from skate._cluster.launch import NODE_OPTIONS, has_started_nodes, starting
 
     options["runtime_env"] = inheritance.inherit(options.get("runtime_env", {}))
-    address = options.get("address") or os.environ.get("SKATE_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    address = options.get("address")
     if not address and options.keys().isdisjoint(NODE_OPTIONS) and has_started_nodes():
         address = "auto"
     if address and address != "local":
@@ -170,6 +182,11 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 atexit.register(shutdown, _exiting_interpreter=True)
 
 
+def _is_engine(name: str, value: Any) -> None:
+    if value not in ("skate", "ray"):
+        raise ValueError(f'{name} must be "skate" or "ray", not {value!r}.')
+
+
 def _is_path(name: str, value: Any) -> None:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, not {value!r}.")
@@ -198,6 +215,7 @@ def _ignored(name: str, value: Any) -> None:
 
 _CHECKS: dict[str, Check] = {
     "address": is_text,
+    "engine": _is_engine,
     "num_cpus": is_amount,
     "num_gpus": _is_whole,
     "resources": check_resources,

@@ -5,7 +5,8 @@ from probes import Gate, Journal
 
 @pytest.fixture
 def gate(tmp_path):
-    return Gate(tmp_path / "gate")
+    yield (gate := Gate(tmp_path / "gate"))
+    gate.open()
 
 
 @pytest.fixture

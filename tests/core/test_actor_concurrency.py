@@ -6,7 +6,7 @@ import pytest
 import skate
 from probes import Counter, echo, fail, stays_pending
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 @skate.remote
@@ -76,6 +76,7 @@ def test_one_async_method_puts_every_method_on_the_event_loop():
     assert waiting == releasing
 
 
+@pytest.mark.not_on_ray("Ray starts an async or threaded actor's calls in any order")
 def test_async_calls_start_in_order():
     @skate.remote
     class Numberer:

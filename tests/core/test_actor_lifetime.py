@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import sys
 
@@ -9,6 +10,8 @@ from probes import Counter, call, free, held, stays_pending
 from skate.actor import exit_actor
 from skate.exceptions import ActorAlreadyExistsError, ActorDiedError, RayActorError
 from support import is_gone, until
+
+pytestmark = pytest.mark.conformance
 
 
 def death_seen_by(ref):
@@ -82,6 +85,7 @@ def test_kill_fails_running_queued_and_later_calls(cluster, gate):
     until(lambda: is_gone(pid))
 
 
+@pytest.mark.not_on_ray("may_have_started is always true")
 def test_kill_reaches_an_actor_that_has_not_started(cluster, gate):
     counter = Counter.remote(held.remote(gate))
     ref = counter.add.remote()
@@ -98,6 +102,7 @@ def test_kill_may_allow_a_restart(cluster):
     assert skate.get(counter.add.remote()) == value == 11
 
 
+@pytest.mark.not_on_ray("may_have_started is always true")
 def test_may_have_started_is_false_only_for_calls_that_never_began(cluster, gate):
     counter = Counter.remote()
     running = counter.hold.remote(gate)
@@ -125,7 +130,7 @@ def test_exit_actor_ends_it_for_good(cluster, journal, mode):
 
     options = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": 1 if mode == "serial" else 2}
     actor = skate.remote(AsyncLeaver if mode == "async" else Leaver, **options).remote()
-    assert "exit_actor" in str(death_seen_by(actor.leave.remote()))
+    assert re.search("exit_actor|INTENDED_USER_EXIT", str(death_seen_by(actor.leave.remote())))
     death_seen_by(actor.leave.remote())
     (pid,) = journal.read()
     until(lambda: is_gone(pid))

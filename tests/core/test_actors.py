@@ -7,7 +7,7 @@ import skate
 from probes import Counter, call, fail, held, stays_pending
 from skate.exceptions import ActorDiedError
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 def test_each_actor_has_its_own_state_and_process():

@@ -10,7 +10,7 @@ from probes import Counter, call, echo, free, held, stays_pending
 from skate.exceptions import TaskCancelledError
 from support import is_gone, until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 def assert_cancelled(*refs):
@@ -207,6 +207,7 @@ def test_generator_ends_with_the_cancellation(gate, kind):
     assert skate.get(first) == 1
 
 
+@pytest.mark.not_on_ray("completed() raises when the generator is cancelled")
 def test_generator_held_by_back_pressure_can_be_cancelled(journal):
     @skate.remote(_generator_backpressure_num_objects=1)
     def endless():

@@ -12,6 +12,8 @@ from skate import exceptions
 from skate.exceptions import RayError, RayTaskError
 from support import run_script, until
 
+pytestmark = pytest.mark.conformance
+
 
 def error_of(ref):
     with pytest.raises(RayError) as caught:
@@ -149,6 +151,7 @@ def test_module_that_workers_lack_is_named(tmp_path):
     assert "No module named 'only_in_the_driver'" in result.stderr
 
 
+@pytest.mark.not_on_ray("Ray writes its reports to standard error")
 def test_error_that_nobody_reads_is_logged(cluster, caplog):
     error_of(fail.remote("was read"))
     skate.wait([fail.remote("never read")])
@@ -168,6 +171,7 @@ def test_unread_errors_can_be_silenced(tmp_path, silenced):
 
 
 @pytest.mark.one_node
+@pytest.mark.not_on_ray("Ray writes its reports to standard error")
 def test_crashes_and_failed_constructors_that_nobody_reads_are_reported(cluster, caplog):
     @skate.remote
     class Broken:

@@ -9,7 +9,7 @@ from probes import call, echo, fail, free, held, stays_pending, stored_bytes
 from skate.exceptions import ActorDiedError, RayError, WorkerCrashedError
 from support import until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 @skate.remote

@@ -8,6 +8,8 @@ import skate
 from probes import Counter, call, stays_pending
 from support import is_gone, until
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.fixture(autouse=True)
 def no_outer_setting(monkeypatch):
@@ -31,11 +33,13 @@ def test_task_sees_exactly_its_gpus(start):
     assert "CUDA_VISIBLE_DEVICES" not in os.environ
 
 
+@pytest.mark.not_on_ray("Ray sets CUDA_VISIBLE_DEVICES by its own rules")
 def test_task_without_gpus_sees_none(start):
     start(num_gpus=2)
     assert skate.get(call.remote(assignment)) == ([], "")
 
 
+@pytest.mark.not_on_ray("Ray sets CUDA_VISIBLE_DEVICES by its own rules")
 def test_node_without_gpus_leaves_the_variable_alone(start, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     start(num_gpus=0)
@@ -64,18 +68,21 @@ def test_a_share_is_never_split_across_gpus(start):
 
 
 @pytest.mark.parametrize(("outer", "ids"), [("4,6", [4, 6]), ("GPU-aa,GPU-bb", ["GPU-aa", "GPU-bb"])])
+@pytest.mark.not_on_ray("Ray sets CUDA_VISIBLE_DEVICES by its own rules")
 def test_outer_visible_devices_are_honoured(start, monkeypatch, outer, ids):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", outer)
     start(num_gpus=2)
     assert skate.get(call.options(num_gpus=2).remote(assignment)) == (ids, outer)
 
 
+@pytest.mark.not_on_ray("Ray sets CUDA_VISIBLE_DEVICES by its own rules")
 def test_empty_visible_devices_means_no_gpus(start, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     start(num_gpus=None)
     assert "GPU" not in skate.cluster_resources()
 
 
+@pytest.mark.not_on_ray("Ray sets CUDA_VISIBLE_DEVICES by its own rules")
 def test_setting_the_variable_can_be_turned_off(start, monkeypatch):
     monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
     start(num_gpus=1)

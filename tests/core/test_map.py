@@ -7,6 +7,8 @@ import skate
 from skate._map import ChunkSizer
 from support import until
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.fixture(params=["processes", "local_mode"])
 def either(request, start):

@@ -9,7 +9,7 @@ import pytest
 import skate
 from probes import call, echo, fail, held
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 def test_ref_is_a_hashable_value_with_a_hex_id():

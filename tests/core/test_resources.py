@@ -7,6 +7,8 @@ import skate
 from probes import Counter, MiB, call, echo, free, held, stays_pending
 from support import until
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.mark.parametrize(
     ("cluster_options", "task_options", "at_once"),
@@ -145,6 +147,7 @@ def test_omp_num_threads_follows_the_assigned_cpus(start):
     assert "OMP_NUM_THREADS" not in os.environ
 
 
+@pytest.mark.not_on_ray("workers have their node's environment")
 def test_omp_num_threads_set_by_the_user_is_kept(start, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     start()

@@ -9,7 +9,7 @@ from probes import call, echo, free, held
 from skate.exceptions import TaskTimeoutError, WorkerCrashedError
 from support import is_gone, until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 @skate.remote

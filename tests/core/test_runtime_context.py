@@ -5,6 +5,8 @@ import pytest
 import skate
 from probes import Counter, call
 
+pytestmark = pytest.mark.conformance
+
 
 def describe():
     context = skate.get_runtime_context()

@@ -11,6 +11,8 @@ from probes import Counter, call, echo
 from skate.exceptions import RayError, RuntimeEnvSetupError
 from skate.runtime_env import RuntimeEnv
 
+pytestmark = pytest.mark.conformance
+
 
 def run_in(runtime_env, function, *args):
     return skate.get(call.options(runtime_env=runtime_env).remote(function, *args))
@@ -31,6 +33,7 @@ def write_files(folder, files):
     return folder
 
 
+@pytest.mark.not_on_ray("workers have their node's environment")
 def test_workers_inherit_the_environment_as_it_was_at_init(start, monkeypatch):
     monkeypatch.setenv("BEFORE", "1")
     start()
@@ -58,6 +61,7 @@ def test_env_vars_merge_from_job_to_parent_to_child(start):
     assert found == (["job", "parent", "child"], ["job", "parent", "job"])
 
 
+@pytest.mark.not_on_ray("workers have their node's environment")
 def test_env_vars_expand_variables(start, monkeypatch):
     monkeypatch.setenv("SEARCH", "/outer")
     start()
@@ -79,6 +83,7 @@ def test_working_dir_is_a_snapshot_to_run_and_import_in(start, tmp_path):
     assert Path.cwd() != project
 
 
+@pytest.mark.not_on_ray("only init takes this key")
 def test_childs_working_dir_replaces_its_parents(start, tmp_path):
     first, second = (write_files(tmp_path / name, {"local.py": f"NAME = {name!r}"}) for name in ("first", "second"))
     start(runtime_env={"working_dir": first})
@@ -100,6 +105,7 @@ def test_working_dir_leaves_out_ignored_and_excluded_files(start, tmp_path):
     assert run_in({}, lambda: {str(path) for path in Path().rglob("*") if path.is_file()}) == set(kept)
 
 
+@pytest.mark.not_on_ray("only init takes this key")
 def test_missing_folder_fails_where_it_is_named(start, tmp_path):
     with pytest.raises((ValueError, RuntimeEnvSetupError), match="absent"):
         start(runtime_env={"working_dir": str(tmp_path / "absent")})
@@ -109,6 +115,7 @@ def test_missing_folder_fails_where_it_is_named(start, tmp_path):
         echo.options(runtime_env={"py_modules": [str(tmp_path / "absent")]}).remote()
 
 
+@pytest.mark.not_on_ray("only init takes this key")
 def test_py_modules_takes_folders_files_and_modules(cluster, tmp_path):
     names = ["as_folder", "as_file", "as_module"]
     write_files(tmp_path, {"as_folder/__init__.py": "N = 0", "as_file.py": "N = 1", "as_module/__init__.py": "N = 2"})
@@ -138,6 +145,7 @@ def wheels(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.not_on_ray("Ray installs packages, with its own tools and messages")
 def test_pip_gives_each_task_its_own_version(start, wheels, tmp_path):
     start(_temp_dir=tmp_path)
     requirements = write_files(tmp_path, {"requirements.txt": "# pinned\nskate-sample==2.0\n"}) / "requirements.txt"
@@ -149,6 +157,7 @@ def test_pip_gives_each_task_its_own_version(start, wheels, tmp_path):
         run_in({}, attribute, "skate_sample", "VERSION")
 
 
+@pytest.mark.not_on_ray("Ray installs packages, with its own tools and messages")
 def test_pip_environment_is_built_once_and_serves_later_clusters(start, wheels, tmp_path):
     env, found = {"pip": ["skate-sample==1.0"]}, set()
     for _ in range(2):
@@ -161,6 +170,7 @@ def test_pip_environment_is_built_once_and_serves_later_clusters(start, wheels, 
 
 
 @pytest.mark.usefixtures("wheels")
+@pytest.mark.not_on_ray("Ray installs packages, with its own tools and messages")
 def test_failed_pip_install_reaches_tasks_and_actors_with_pips_reason(start, tmp_path):
     start(_temp_dir=tmp_path)
     env = {"pip": ["skate-sample==9.9"]}
@@ -186,6 +196,7 @@ def test_setup_hook_may_be_named_in_the_working_dir(start, tmp_path):
     assert run_in({}, variables, "HOOKED") == ["1"]
 
 
+@pytest.mark.not_on_ray("only init takes this key")
 def test_failing_setup_hook_fails_the_task(cluster):
     with pytest.raises(RuntimeEnvSetupError, match="ZeroDivisionError"):
         run_in({"worker_process_setup_hook": lambda: 1 / 0}, int)

@@ -9,7 +9,7 @@ from probes import call, echo, fail, held, stays_pending
 from skate.exceptions import GetTimeoutError, RayError
 from support import is_gone, until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 @skate.remote
@@ -86,6 +86,7 @@ def test_long_chain_resolves():
     assert skate.get(ref) == 3000
 
 
+@pytest.mark.not_on_ray("each link adds to Ray's traceback, so it takes minutes")
 def test_failure_travels_down_a_long_chain(gate):
     ref = fail.remote(held.remote(gate, "at the root"))
     for _ in range(3000):

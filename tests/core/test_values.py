@@ -14,7 +14,7 @@ import skate
 from probes import MiB, call, echo, stored_bytes
 from support import until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 def round_trips(value):
@@ -72,6 +72,7 @@ def test_put_stores_a_snapshot_and_get_returns_a_copy():
 
 
 @pytest.mark.parametrize("side", [4, 400])
+@pytest.mark.not_on_ray("large arrays are read-only")
 def test_arrays_of_every_layout_are_equal_and_writable(side):
     square = np.arange(side * side).reshape(side, side)
     frozen = square.copy()
@@ -85,6 +86,7 @@ def test_arrays_of_every_layout_are_equal_and_writable(side):
 
 
 @pytest.mark.parametrize("length", [10, 10_000, 1_000_000])
+@pytest.mark.not_on_ray("large arrays are read-only")
 def test_writing_to_a_received_array_changes_no_other_copy(length):
     def scribble(array):
         array += 1

@@ -5,7 +5,7 @@ from probes import Gate, call, echo, fail, held
 from skate.exceptions import GetTimeoutError
 from support import until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
 
 def test_both_lists_keep_the_input_order(gate):
@@ -15,6 +15,7 @@ def test_both_lists_keep_the_input_order(gate):
     assert skate.wait([later, second, late, first], num_returns=2) == ([second, first], [later, late])
 
 
+@pytest.mark.not_on_ray("Ray chooses any of those that are ready")
 def test_no_more_than_num_returns_are_ready():
     refs = [echo.remote(number) for number in range(5)]
     skate.get(refs)

@@ -28,10 +28,15 @@ def run_example(name, *arguments, code=0):
     return result
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", EXPECTED)
 def test_the_example_gets_the_right_answer(name):
     output = run_example(name).stdout
     assert re.search(EXPECTED[name], output, re.DOTALL), output
+
+
+def test_every_other_example_is_run_by_its_librarys_tests():
+    tests = "".join(path.read_text() for path in Path(__file__).parents[1].glob("*/test_*.py"))
+    assert not [path.name for path in EXAMPLES.glob("*.py") if path.stem not in tests]
 
 
 def test_word_count_adds_up_across_files(tmp_path):

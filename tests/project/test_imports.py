@@ -62,8 +62,8 @@ def test_nothing_else_imports_the_alias_statically():
     assert not {path for path in importers("skate", ["skate._compat"]) if "_compat" not in path.parts}
 
 
-def test_the_core_never_imports_ray():
-    assert not importers("skate", ["ray"])
+def test_only_the_ray_engine_imports_ray():
+    assert {path.parts[1] for path in importers("skate", ["ray"])} == {"_ray"}
 
 
 @pytest.mark.parametrize("module", ["skate.job_submission", "skate._cli.commands", "skate._http.launch"])

@@ -5,7 +5,7 @@ import pytest
 import skate
 from skate.util import ActorPool
 
-pytestmark = pytest.mark.usefixtures("either")
+pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("either")]
 
 
 @skate.remote

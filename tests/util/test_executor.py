@@ -10,6 +10,8 @@ import skate
 from skate.util import Executor
 from support import run_script
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.fixture
 def gate(tmp_path):
@@ -83,6 +85,7 @@ def test_a_crash_fails_only_its_own_future(cluster):
         assert executor.submit(abs, -1).result() == 1
 
 
+@pytest.mark.not_on_ray("a future does not lend its task's CPUs")
 def test_tasks_that_hold_every_cpu_can_use_one(cluster):
     parent = skate.remote(lambda: Executor().submit(abs, -1).result()).options(num_cpus=2)
     assert skate.get(parent.remote()) == 1

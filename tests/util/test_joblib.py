@@ -7,6 +7,8 @@ import skate
 from skate.util.joblib import register_ray
 from support import until
 
+pytestmark = pytest.mark.conformance
+
 joblib = pytest.importorskip("joblib")
 
 

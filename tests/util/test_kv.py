@@ -4,6 +4,8 @@ import skate
 from skate._wire import limits
 from skate.util import kv
 
+pytestmark = pytest.mark.conformance
+
 
 def test_put_get_keys_and_delete(either):
     assert kv.get("run/b") is None

@@ -4,6 +4,8 @@ import skate
 from skate import util
 from support import run_script
 
+pytestmark = pytest.mark.conformance
+
 
 @skate.remote
 class Idle:

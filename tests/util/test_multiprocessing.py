@@ -11,6 +11,8 @@ import skate
 from skate.util.multiprocessing import Pool
 from support import is_gone, run_script, until
 
+pytestmark = pytest.mark.conformance
+
 
 @pytest.fixture
 def pool(either):

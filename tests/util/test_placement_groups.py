@@ -17,6 +17,8 @@ from skate.util import (
 from skate.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 from support import until
 
+pytestmark = pytest.mark.conformance
+
 
 @skate.remote
 def own_group():
@@ -79,6 +81,7 @@ def test_a_group_reserves_all_of_its_bundles_or_none(either):
 @pytest.mark.parametrize(
     ("bundles", "strategy"), [([{"CPU": 2}, {"CPU": 1}], "PACK"), ([{"CPU": 1}] * 2, "STRICT_SPREAD")]
 )
+@pytest.mark.not_on_ray("what cannot fit waits for more nodes")
 def test_a_group_that_can_never_fit_raises(either, bundles, strategy):
     with pytest.raises(exceptions.TaskUnschedulableError, match="CPU"):
         placement_group(bundles, strategy)

@@ -6,6 +6,8 @@ import pytest
 import skate
 from skate.util.queue import Empty, Full, Queue
 
+pytestmark = pytest.mark.conformance
+
 
 def test_items_leave_in_order(either):
     items = Queue(maxsize=3)

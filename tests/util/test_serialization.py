@@ -6,6 +6,8 @@ import pytest
 import skate
 from skate.util import deregister_serializer, inspect_serializability, register_serializer
 
+pytestmark = pytest.mark.conformance
+
 
 class Connection:
     def __init__(self, url):

@@ -6,6 +6,8 @@ import skate
 from skate.util import as_completed, map_unordered
 from skate.util.queue import Queue
 
+pytestmark = pytest.mark.conformance
+
 
 @skate.remote
 def invert(number):

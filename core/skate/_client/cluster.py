@@ -28,9 +28,10 @@ class ClusterCalls:
         with self.link.lock:
             return self.ledger.adopt(id)
 
-    def export(self, ref: ObjectRef[Any]) -> None:
+    def export(self, ref: ObjectRef[Any]) -> bytes:
         if self.link.end is None:
             self.link.send(m.Export(ref._id))
+        return ref._id
 
     def kill(self, actor: ObjectRef[Any], no_restart: bool) -> None:
         if not self.is_shut_down:

@@ -7,7 +7,7 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -203,6 +203,9 @@ class ClientEngine(ClusterCalls):
 
         is_in_time = self._waiting.call_when_ready(ref, on_ready)
         return withdraw
+
+    def lend(self, refs: Collection[Ref], timeout: float | None) -> None:
+        """`on_ready` has."""
 
     # Tasks and actors
 

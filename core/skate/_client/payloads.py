@@ -12,6 +12,7 @@ from skate._definitions import Parameters
 from skate._engine import Args, Kwargs
 from skate._refs import ObjectRef
 from skate._wire import limits
+from skate._wire.calling import Slots, fill_in, take_out_refs
 from skate._wire.limits import INLINE_BYTES
 from skate._wire.messages import Blob, Failure, Parcel, Payload, Value
 from skate._wire.pickling import ATOMS, PROTOCOL, Pickled
@@ -37,7 +38,7 @@ class Payloads:
         """Return the arguments without the refs among them, and the ids of those refs."""
         kinds = {*map(type, args), *map(type, kwargs.values())} if kwargs else set(map(type, args))
         inputs: list[bytes] = []
-        call: tuple[Sequence[Any], Kwargs, Sequence[int | str]] = args, kwargs, ()
+        call: tuple[Sequence[Any], Kwargs, Slots] = args, kwargs, ()
         if len(args) + len(kwargs) > limits.ARGUMENTS:
             raise ValueError(
                 f"{parameters.name}() was given {len(args) + len(kwargs):,} arguments, "
@@ -45,7 +46,8 @@ class Payloads:
             )
         if ObjectRef in kinds:
             kinds.remove(ObjectRef)
-            call = _take_out_refs(args, kwargs, inputs)
+            call, refs = take_out_refs(args, kwargs)
+            inputs = [ref._id for ref in refs]
         if kinds <= ATOMS:
             data = pickle.dumps(call, PROTOCOL)
             return data if len(data) <= INLINE_BYTES else self._parcel([data], (), [], kept), inputs
@@ -83,10 +85,7 @@ class Payloads:
         return pickle.loads(payload.data)
 
     def unpack_arguments(self, payload: Value, inputs: Sequence[Any]) -> tuple[Sequence[Any], Kwargs]:
-        args, kwargs, slots = self.unpack(payload)
-        for slot, value in zip(slots, inputs, strict=False):
-            (args if type(slot) is int else kwargs)[slot] = value
-        return args, kwargs
+        return fill_in(self.unpack(payload), inputs)
 
     def error(self, failure: Failure) -> Exception:
         if failure.kind == "RayTaskError":
@@ -106,19 +105,3 @@ class Payloads:
             except Exception as error:
                 cause = RayError(f"{failure.text}\nThe exception could not be unpickled here: {error!r}")
         return RayTaskError(failure.function, failure.text, cause).as_instanceof_cause()
-
-
-def _take_out_refs(args: Args, kwargs: Kwargs, inputs: list[bytes]) -> tuple[list[Any], Kwargs, list[int | str]]:
-    positional, named = list(args), dict(kwargs)
-    slots: list[int | str] = []
-    for position, value in enumerate(args):
-        if type(value) is ObjectRef:
-            positional[position] = None
-            slots.append(position)
-            inputs.append(value._id)
-    for name, value in kwargs.items():
-        if type(value) is ObjectRef:
-            named[name] = None
-            slots.append(name)
-            inputs.append(value._id)
-    return positional, named, slots

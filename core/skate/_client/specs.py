@@ -29,8 +29,7 @@ def work_of(routine: Routine) -> Work:
         backpressure=max(0, int(options._generator_backpressure_num_objects)),
         method=method,
         concurrency_group=options.concurrency_group,
-        # Libraries keep a GPU's memory until their process ends.
-        max_calls=int(bool(options.num_gpus) if options.max_calls is None else options.max_calls),
+        max_calls=options.calls_per_process,
         timeout_s=None if options.timeout_s is None else float(options.timeout_s),
     )
 

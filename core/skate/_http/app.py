@@ -29,8 +29,8 @@ def make_app(jobs: JobManager, session_name: str) -> Starlette:
         "session_name": session_name,
         "skate_version": __version__,
     }
-    version = Route("/api/version", lambda request: JSONResponse(versions))
-    return Starlette(routes=[version, *JobRoutes(jobs).routes(), *_library_routes()])
+    version = [Route(path, lambda request: JSONResponse(versions)) for path in ("/api/version", "/api/ray/version")]
+    return Starlette(routes=[*version, *JobRoutes(jobs).routes(), *_library_routes()])
 
 
 def _library_routes() -> Iterator[BaseRoute]:

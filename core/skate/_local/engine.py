@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -98,11 +98,15 @@ class LocalEngine:
     def on_ready(self, ref: ObjectRef[Any], callback: Callable[[], object]) -> Callable[[], None]:
         return self._objects.on_ready(ref, callback)
 
+    def lend(self, refs: Collection[ObjectRef[Any]], timeout: float | None) -> None:
+        """Nothing holds a CPU here."""
+
     def adopt(self, id: bytes) -> ObjectRef[Any]:
         return self._objects.find(id)
 
-    def export(self, ref: ObjectRef[Any]) -> None:
+    def export(self, ref: ObjectRef[Any]) -> bytes:
         self._kept.add(ref)
+        return ref._id
 
     def _arrivals(self, refs: list[ObjectRef[Any]], timeout: float | None) -> Iterator[int]:
         call = calls.current.get()

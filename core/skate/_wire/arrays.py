@@ -41,7 +41,8 @@ def reduce_tensor(tensor: Any) -> Any:
 def _rebuild_tensor(buffer: Any, dtype: Any, shape: tuple[int, ...], order: list[int], requires_grad: bool) -> Any:
     import torch
 
-    flat = torch.frombuffer(buffer, dtype=dtype)
+    # Torch has no read-only tensors, so writing to one would change the stored value.
+    flat = torch.frombuffer(bytearray(buffer) if memoryview(buffer).readonly else buffer, dtype=dtype)
     if flat.nbytes < INLINE_BYTES:
         flat = flat.clone()  # a tensor that owns its storage can be resized
     restored = flat.view(shape).permute([order.index(dim) for dim in range(len(order))])

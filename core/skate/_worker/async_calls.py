@@ -7,13 +7,13 @@ import contextlib
 import inspect
 import itertools
 import threading
-from collections.abc import AsyncGenerator
 from time import perf_counter
 from typing import Any
 
 from skate._client.payloads import Kept
 from skate._wire import messages as m
-from skate._worker.calls import Calls, Finder, checked_generator, is_ahead
+from skate._wire.calling import as_async_generator, gathered
+from skate._worker.calls import Calls, Finder, is_ahead
 from skate._worker.running import Running, current
 
 Job = tuple[Running, m.Run, Finder]
@@ -69,11 +69,8 @@ class EventLoop:
                 value = await value
             if task.work.returns == m.STREAMING:
                 await self._stream(task, value)
-            elif task.work.returns > 1 and inspect.isgenerator(value):
-                value = list(itertools.islice(value, task.work.returns + 1))
             elif inspect.isasyncgen(value) and task.work.returns:
-                value = [item async for item in value]
-                value = (item for item in value) if task.work.returns == 1 else value
+                value = await gathered(value)
             results = calls.results(task.work, value, kept)
         except BaseException as error:
             calls.fail(task, error, began)
@@ -87,7 +84,7 @@ class EventLoop:
         news = asyncio.Event()
         if task.work.backpressure:
             task.wake = lambda: self.loop.call_soon_threadsafe(news.set)
-        async with contextlib.aclosing(items if inspect.isasyncgen(items) else _in_turns(task, items)) as generator:
+        async with contextlib.aclosing(as_async_generator(task.work.name, items)) as generator:
             for index in itertools.count():
                 try:
                     self._calls.publish(task, index, await anext(generator))
@@ -98,10 +95,3 @@ class EventLoop:
                     news.clear()
                 if task.is_cancelled:
                     return
-
-
-async def _in_turns(task: Running, items: Any) -> AsyncGenerator[Any, None]:
-    with contextlib.closing(checked_generator(task, items)) as generator:
-        for item in generator:
-            yield item
-            await asyncio.sleep(0)

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from time import perf_counter
 from types import CoroutineType
@@ -16,10 +16,12 @@ from typing import Any, NoReturn
 from skate._client.payloads import Kept
 from skate._engine import ActorExit, Kwargs
 from skate._wire import messages as m
+from skate._wire.calling import as_generator, exactly
 from skate._wire.framing import FrameError
+from skate._wire.tracebacks import format_traceback
 from skate._worker import output
 from skate._worker.engine import WorkerEngine
-from skate._worker.failures import failure_of, format_traceback, is_retried
+from skate._worker.failures import failure_of, is_retried
 from skate._worker.running import Running
 
 Finder = Callable[[], Callable[..., Any]]
@@ -78,9 +80,10 @@ class Calls:
             return []
         if work.returns == 1:
             if inspect.isgenerator(value):
-                value = _exactly(work, list(itertools.islice(value, 2)))[0]
+                value = exactly(work.name, 1, value)[0]
             return [pack(value, kept, f"the result of {work.name}()", "result")]
-        return [pack(part, kept, f"a result of {work.name}()", "result") for part in _exactly(work, value)]
+        parts = exactly(work.name, work.returns, value)
+        return [pack(part, kept, f"a result of {work.name}()", "result") for part in parts]
 
     def finish(self, task: Running, done: m.Done) -> None:
         output.flush()
@@ -119,7 +122,7 @@ class Calls:
         self._link.send(m.Yield(task.id, index, value))
 
     def _stream(self, task: Running, items: Any) -> None:
-        generator = _one_by_one(items) if inspect.isasyncgen(items) else checked_generator(task, items)
+        generator = as_generator(task.work.name, items)
         news: SimpleQueue[None] = SimpleQueue()
         if task.work.backpressure:
             task.wake = lambda: news.put(None)
@@ -151,30 +154,3 @@ def _end_forked_child(error: BaseException) -> NoReturn:
 def is_ahead(task: Running, index: int) -> bool:
     """Whether a generator that has just yielded this item must wait for its reader."""
     return 0 < task.work.backpressure <= index + 1 - task.consumed and not task.is_cancelled
-
-
-def checked_generator(task: Running, items: Any) -> Generator[Any, None, None]:
-    if not isinstance(items, Iterator):
-        raise TypeError(f'{task.work.name}() has num_returns="streaming", but returned a {type(items).__name__}.')
-    yield from items
-
-
-def _one_by_one(items: AsyncIterator[Any]) -> Generator[Any, None, None]:
-    import asyncio
-
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
-        try:
-            while True:
-                yield loop.run_until_complete(anext(items))
-        except StopAsyncIteration:
-            pass
-        finally:
-            loop.run_until_complete(loop.shutdown_asyncgens())
-
-
-def _exactly(work: m.Work, values: Any) -> Sequence[Any]:
-    if not hasattr(values, "__len__"):
-        raise ValueError(f"{work.name}() has num_returns={work.returns}, but returned one {type(values).__name__}.")
-    if len(values) != work.returns:
-        raise ValueError(f"{work.name}() has num_returns={work.returns}, but returned {len(values)} values.")
-    return list(values)

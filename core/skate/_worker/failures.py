@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import traceback
 
 from skate._client.payloads import Kept, Payloads
 from skate._wire.errors import Portable
 from skate._wire.messages import Failure, Work
 from skate._wire.pickling import survives
+from skate._wire.tracebacks import format_traceback
 from skate.exceptions import RayTaskError
 
-_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TEXT_CHARS = 1_000_000
 
 
@@ -40,21 +39,3 @@ def is_retried(error: BaseException, work: Work) -> bool:
     with contextlib.suppress(Exception):  # a class that cannot be imported here has not been raised here
         return isinstance(error, pickle.loads(work.retry_on))
     return False
-
-
-def format_traceback(error: BaseException) -> str:
-    """Without Skate's own frames."""
-    try:
-        return _format(error)
-    except Exception:  # its `__getattr__` raises something other than AttributeError, say
-        stand_in = type(type(error).__name__, (Exception,), {"__module__": type(error).__module__})(*error.args)
-        return _format(stand_in.with_traceback(error.__traceback__))
-
-
-def _format(error: BaseException) -> str:
-    summary = traceback.TracebackException.from_exception(error)
-    parts = [summary]
-    for part in parts:
-        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_OWN_FILES)]
-        parts += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
-    return "".join(summary.format()).rstrip()

@@ -35,10 +35,12 @@ def main() -> None:
     os.umask(0o077)
     _processes.adopt_orphans()
     _processes.die_with(int(sys.argv[2]))
+    gc.disable()  # importing makes little garbage, and looking for it takes a third of the time
     _preload(sys.argv[3:])
     _processes.outlive_parent()
     del sys.argv[1:]
     gc.freeze()  # or the collector would touch, and so copy, every page in each child
+    gc.enable()
     server = os.getpid()
     if (born := Server(connection).serve()) is not None:
         birth.become_worker(*born, server)

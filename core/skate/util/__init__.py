@@ -40,7 +40,7 @@ __all__ = [
     "scheduling_strategies",
 ]
 
-_SUBMODULES = ("joblib", "kv", "multiprocessing", "queue")
+_SUBMODULES = ("client", "joblib", "kv", "multiprocessing", "queue", "sgd")
 _HOMES = {
     "ActorPool": "actor_pool",
     "Executor": "_executor",

@@ -6,7 +6,7 @@ import os
 
 from skate._wire.errors import Portable
 from skate._wire.pickling import survives
-from skate._worker.failures import format_traceback
+from skate._wire.tracebacks import format_traceback
 from skate.exceptions import RayError, RayTaskError
 
 
