@@ -105,7 +105,7 @@ class Memory:
                 searcher.on_trial_complete(trial.trial_id, result=None, error=True)
         if scheduler._is_repeatable:
             for trial, kind, result in _events(database, known["scheduler"], controller):
-                if kind == events.REPORTED and not result["done"]:
+                if kind == events.REPORTED:
                     scheduler.on_trial_result(controller, trial, flatten(result))
         for trial, kind, result in _events(database, known["stop"], controller):
             if kind == events.REPORTED:

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from skate.train import Checkpoint, CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, SyncConfig
@@ -58,7 +58,7 @@ class Subject:
     def resources(self, override: Any) -> PlacementGroupFactory | Callable[[dict[str, Any]], Any]:
         """What each trial holds, or a function of its config."""
         if (given := resources_of(self.trainable) if override is None else override) is not None:
-            return given if callable(given) else as_request(given)  # type: ignore[no-any-return]
+            return given if callable(given) else as_request(given)
         if self.trainer is not None:
             return self._for_trainer
         if self.is_class and self.trainable.default_resource_request.__func__ is not _NO_REQUEST:
@@ -232,7 +232,7 @@ def _checkpoints(subject: Subject, config: CheckpointConfig, saves_at_end: bool)
             "A function makes its checkpoints with tune.report(metrics, checkpoint=...)."
         )
     at_end = saves_at_end and subject.can_be_saved if config.checkpoint_at_end is None else config.checkpoint_at_end
-    return CheckpointConfig(**vars(config) | {"checkpoint_at_end": at_end})
+    return replace(config, checkpoint_at_end=at_end)
 
 
 def _log_files(given: Any) -> tuple[str, str] | None:

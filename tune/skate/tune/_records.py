@@ -123,12 +123,16 @@ class Records:
     def add_checkpoint(self, trial: Trial, saved: Saved) -> None:
         """One that was made after the trial's last report."""
         if trial._rows:
-            trial.last_result["checkpoint_dir_name"] = saved.name
-            text = json.dumps(json.loads(trial._rows[-1].metrics) | {"checkpoint_dir_name": saved.name})
-            trial._rows[-1] = trial._rows[-1]._replace(metrics=text)
-            self._database.amend(trial._rows[-1])
-            self._files.amended(trial)
+            self.amend_last_result(trial, checkpoint_dir_name=saved.name)
         self._store(trial, saved, dict(trial.last_result))
+
+    def amend_last_result(self, trial: Trial, **changes: Any) -> None:
+        trial.last_result.update(changes)
+        row = trial._rows[-1] = trial._rows[-1]._replace(
+            metrics=json.dumps(json.loads(trial._rows[-1].metrics) | changes)
+        )
+        self._database.amend(row)
+        self._files.amended(trial)
 
     def clone(self, trial: Trial, source: Trial, config: dict[str, Any]) -> None:
         """The trial gets a copy of the checkpoint, so that neither's `num_to_keep` can take it from the other."""

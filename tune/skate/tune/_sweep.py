@@ -21,7 +21,7 @@ from skate.tune._plan import Plan, Subject
 from skate.tune._progress import counters_of, own_metrics, reported_names
 from skate.tune._records import Records
 from skate.tune._resources import Room, as_request
-from skate.tune.error import TuneError
+from skate.tune.error import TuneError, _MissingMetricError
 from skate.tune.execution.placement_groups import PlacementGroupFactory
 from skate.tune.experiment.trial import Trial
 from skate.tune.schedulers import TrialScheduler
@@ -238,6 +238,8 @@ class Sweep:
             run.fate = Trial.TERMINATED
         if result is not None:
             self._judge(run, result)
+            if run.fate == Trial.TERMINATED and not result["done"]:
+                self._records.amend_last_result(trial, done=True)
         self._go_on(run)
 
     def on_failed(self, run: Run, error: BaseException, *, may_retry: bool = True) -> None:
@@ -304,7 +306,7 @@ class Sweep:
             flat = flatten(result)
             for name in missing if own_metrics(result) or not result["done"] else ():
                 if name not in flat:
-                    raise ValueError(
+                    raise _MissingMetricError(
                         f"{trial} did not report {name!r}, which {self._required[name]} needs. Its metrics are "
                         f"{reported_names(result)}. If only some reports have it, set "
                         "TUNE_DISABLE_STRICT_METRIC_CHECKING=1."
@@ -319,7 +321,8 @@ class Sweep:
         self._searcher_is_waiting = False
         if self._plan.stop(trial.trial_id, result) or result["done"]:
             run.fate = Trial.TERMINATED
-        if run.fate == Trial.TERMINATED:
+        # One that is told of every report again after a restore must be told of every report now.
+        if run.fate == Trial.TERMINATED and not self._scheduler._is_repeatable:
             return
         decision = self._scheduler.on_trial_result(self, trial, flat)
         self._records.memory.scheduler_changed()

@@ -71,8 +71,8 @@ class Workspace:
         def opened(name: str) -> TextIO:
             return self._undo.enter_context(open(Path(self.path, name), "a", 1, "utf-8", "backslashreplace"))
 
-        self._undo.enter_context(contextlib.redirect_stdout(_Tee(sys.stdout, opened(out_name))))  # type: ignore[type-var]
-        self._undo.enter_context(contextlib.redirect_stderr(_Tee(sys.stderr, opened(err_name))))  # type: ignore[type-var]
+        self._undo.enter_context(contextlib.redirect_stdout(_Tee(sys.stdout, opened(out_name))))
+        self._undo.enter_context(contextlib.redirect_stderr(_Tee(sys.stderr, opened(err_name))))
 
     def send(self, checkpoint: Checkpoint, name: str | None = None) -> Saved:
         """Copy a checkpoint on its way to the storage."""

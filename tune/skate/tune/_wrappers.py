@@ -53,7 +53,7 @@ def with_resources(trainable: Any, resources: Any) -> Any:
     return wrapper
 
 
-def _subclass(base: type[Trainable], members: dict[str, Any]) -> type:
+def _subclass(base: type[Trainable], members: dict[str, Any]) -> Any:
     return type(base)(base.__name__, (base,), members)  # type: ignore[misc]
 
 

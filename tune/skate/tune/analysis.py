@@ -15,6 +15,7 @@ from skate.train._metrics import flatten, score
 from skate.train._storage import Folder
 from skate.tune._home import reading
 from skate.tune._progress import ANONYMOUS_METRIC, reported_names
+from skate.tune.error import _MissingMetricError
 from skate.tune.experiment.trial import AVERAGES, Trial
 
 __all__ = ["ExperimentAnalysis"]
@@ -22,15 +23,14 @@ __all__ = ["ExperimentAnalysis"]
 _SCOPES = ("last", "all", *AVERAGES)
 
 
-class UnknownMetricError(ValueError, RuntimeError):
-    """Programs written for Ray catch either."""
-
-
 class ExperimentAnalysis:
     """Reads an experiment's folder, even while it runs. It needs no cluster, and loads no pickle and no code.
 
     Configs and metrics that are read like this are as JSON has them: a tuple is a list, and a class is its name.
     """
+
+    default_metric: str | None
+    default_mode: str | None
 
     def __init__(
         self,
@@ -56,8 +56,8 @@ class ExperimentAnalysis:
     def _fill(self, folder: Folder, trials: list[Trial], objectives: Sequence[Sequence[str]]) -> None:
         self._folder, self.trials = folder, trials
         self._objectives = [(metric, mode) for metric, mode in objectives]
-        self.default_metric: str | None = objectives[0][0] if len(objectives) == 1 else None
-        self.default_mode: str | None = objectives[0][1] if len(objectives) == 1 else None
+        self.default_metric = objectives[0][0] if len(objectives) == 1 else None
+        self.default_mode = objectives[0][1] if len(objectives) == 1 else None
 
     @property
     def experiment_path(self) -> str:
@@ -164,7 +164,7 @@ class ExperimentAnalysis:
                 f"Give a metric and a mode ('min' or 'max'), here or in TuneConfig. The metrics are {self._names()}."
             )
         if any(trial.last_result for trial in self.trials) and not any(_has(trial, metric) for trial in self.trials):
-            raise UnknownMetricError(f"No trial reported {metric!r}. The metrics are {self._names()}.")
+            raise _MissingMetricError(f"No trial reported {metric!r}. The metrics are {self._names()}.")
         return metric, mode
 
     def _names(self) -> list[str]:

@@ -29,6 +29,8 @@ _FORMAT_VERSION = 1
 class Trainable:
     """Override `step`, and usually `setup`, `save_checkpoint` and `load_checkpoint`. It also works without Tune."""
 
+    _last_result: dict[str, Any] | None
+
     def __init__(self, config: dict[str, Any] | None = None) -> None:
         self._begin_trial(config or {})
         self.setup(self.config)
@@ -126,7 +128,7 @@ class Trainable:
 
     def _begin_trial(self, config: dict[str, Any]) -> None:
         self.config, self._trial, self._progress = config, get_context(), Progress()
-        self._last_result: dict[str, Any] | None = None
+        self._last_result = None
         vars(self).pop("logdir", None)
 
 

@@ -34,17 +34,13 @@ class BasicVariantGenerator(Searcher):
         self._points = checked_points(points_to_evaluate)
         self._max_concurrent, self._draws_once_a_grid = max_concurrent, constant_grid_search
         self._given_seed = None if random_state is None else seed_from(random_state)
-        self._begin({}, 0)
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
-        self._begin(config, seed_from(self._given_seed))
-        return True
-
-    def _begin(self, space: dict[str, Any], seed: int) -> None:
-        self._seed = seed
-        self._first_grids = [Grid(fixed_by(space, point)) for point in self._points]
-        self._grid = Grid(space)
+        self._seed = seed_from(self._given_seed)
+        self._first_grids = [Grid(fixed_by(config, point)) for point in self._points]
+        self._grid = Grid(config)
         self._sample = self._position = 0
+        return True
 
     def suggest(self, trial_id: str) -> dict[str, Any]:
         grid = self._first_grids[self._sample] if self._sample < len(self._first_grids) else self._grid
