@@ -26,7 +26,7 @@ def configs(space, num_samples=1, **options):
         (tune.qlograndint(2, 8, 2), {2, 4, 6, 8}),
         (tune.quniform(0.1, 0.4, 0.1), {0.1, 0.2, 0.3, 0.4}),
         (tune.qloguniform(0.5, 2, 0.5), {0.5, 1.0, 1.5, 2.0}),
-        (tune.choice("a b".split()), {"a", "b"}),
+        (tune.choice(["a", "b"]), {"a", "b"}),
         (tune.choice(np.array([3, 5])), {3, 5}),
     ],
     ids=repr,

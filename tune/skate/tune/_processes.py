@@ -106,8 +106,12 @@ class Processes:
         process = self._of[run] = _Process(request)
         if len(request.bundles) == 1:
             self._start_actor(run, None)
-        else:
+            return
+        try:
             process.group = placement_group(list(filter(None, request.bundles)), request.strategy)
+        except TaskUnschedulableError as error:
+            self._failed(process, run, error)
+        else:
             self._await(process, run, process.group.ready(), self._start_actor)
 
     def _start_actor(self, run: Run, _: object) -> None:
