@@ -95,7 +95,7 @@ class Display:
             return
         ranked = [trial, *(other for other in self._best if other is not trial)]
         if self._objectives:
-            ranked.sort(key=self._merit, reverse=True)
+            ranked.sort(key=lambda each: (-self._merit(each), each.trial_id))
         self._best = ranked[: self._layout._most_rows]
 
     def _table(self) -> Table:

@@ -34,7 +34,7 @@ class TrialMaker:
             config = resolve(config, random.Random(trial_id))
         trial = Trial(self._trainable_name, trial_id, config, self._folder)
         if self._paths:
-            trial.evaluated_params = {label(path): value_at(config, path) for path in self._paths}
+            trial.evaluated_params = flatten({label(path): value_at(config, path) for path in self._paths})
         else:
             constants = flatten(self._plan.param_space)
             trial.evaluated_params = {name: each for name, each in flatten(suggestion).items() if name not in constants}
