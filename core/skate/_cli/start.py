@@ -84,12 +84,12 @@ def start(
                     start_http(node, token, dashboard_host, dashboard_port, temp_dir, None, max_running_jobs)
                 )
             click.echo(_head_report(*started, token_is_new=is_new))
+        if block:  # before the last line, after which a signal is a request to stop and not an interruption
+            for number in _ENDINGS:
+                signal.signal(number, lambda number, _: process.send_signal(number))
         click.echo(
             f"Logs are in {node.session_dir}/logs. `skate status` shows the cluster, and `skate stop` ends this."
         )
-        if block:
-            for number in _ENDINGS:
-                signal.signal(number, lambda number, _: process.send_signal(number))
     if block:
         _follow(process, *started)
 
