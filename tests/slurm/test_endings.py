@@ -84,15 +84,19 @@ if not os.fork():
     job.wait()
 
 
+def files_besides_logs(host):
+    return host.run("sh", "-c", 'find "$TMPDIR" /dev/shm -type f ! -path "*/logs/*" ! -path "*/running/*"')
+
+
 def test_scancel_ends_everything_without_waiting_for_sigkill(site):
     script = BUSY.replace("actors = ", "skate.init(runtime_env={'working_dir': '.'})\nactors = ") + "await_release()"
     job = site.submit(script, TWO)
     job.await_output("ready")
+    assert "main.py" in files_besides_logs(site.hosts["n2"])
     site.login.run("scancel", job.id)
     until(lambda: not site.processes(), KILL_WAIT_S / 2)
     assert "Traceback" not in job.wait("CANCELLED", None)
-    for host in site.hosts.values():
-        assert host.run("sh", "-c", 'find "$TMPDIR" /dev/shm -type f ! -path "*/logs/*" ! -path "*/running/*"') == ""
+    assert not any(map(files_besides_logs, site.hosts.values()))
 
 
 def test_scancel_with_sigkill_leaves_nothing(site):

@@ -2,9 +2,11 @@
 
 import configparser
 import contextlib
+import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -64,3 +66,12 @@ def test_the_units_commands_make_a_cluster_in_any_order_and_stop_on_sigterm(tmp_
         head.run("sh", "-c", "kill $(cat pid)")
         assert [service.wait(30) for service in services] == [1, 0]
         until(lambda: not head.pythons() and not other.pythons())
+
+
+def test_the_command_for_ray(ray_cluster, tmp_path):
+    ray_cluster.provide({"num_cpus": 2, "num_gpus": 0})
+    (tmp_path / "main.py").write_text(PROGRAM)
+    env = {name: value for name, value in os.environ.items() if name not in ("SKATE_ENGINE", "SKATE_ADDRESS")}
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
+    output = subprocess.check_output(block("SKATE_ENGINE"), shell=True, cwd=tmp_path, env=env, text=True)
+    assert f"Tasks ran on {socket.gethostname()}\n" in output

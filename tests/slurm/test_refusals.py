@@ -52,7 +52,7 @@ def test_a_host_without_this_python_is_named(site):
 
 def test_hosts_that_cannot_reach_the_head_are_named(site):
     check(
-        site.salloc(RUN, "--nodes=3", "skate slurm --interface=lo --join-timeout=8 main.py", code=1),
+        site.salloc(RUN, "--nodes=3", "skate slurm --interface=lo --join-timeout=10 main.py", code=1),
         "there is no node on n2, n3",
         "--interface",
     )
