@@ -18,6 +18,7 @@ from skate.train._storage import Folder
 from skate.tune import registry
 from skate.tune._display import Display
 from skate.tune._experiment import Experiment, Restoring, opened
+from skate.tune._imports import packages_of
 from skate.tune._plan import Plan, Subject
 from skate.tune._processes import Processes
 from skate.tune._workspace import Surroundings, this_process
@@ -29,6 +30,7 @@ logger = logging.getLogger("skate.tune")
 _TICK_S = 0.1
 _RESIZE_S = 2.0
 _LAST_CLEANUP_S = 30.0
+_TRIALS_WORTH_PRELOADING = 8
 _FOR_THE_DISPLAY_ALONE = ("on_trial_clone",)
 
 
@@ -45,6 +47,7 @@ class _Driver:
         skate.get_runtime_context()  # starts a cluster if there is none
         self._plan, self._sweep, self._records = experiment.plan, experiment.sweep, experiment.records
         self._room, self._subject = experiment.room, experiment.subject
+        self._preload()
         folder = self._records.folder
         self._processes = Processes(
             self._sweep, self._records, self._subject.trainable, self._surroundings(), folder.name
@@ -54,6 +57,12 @@ class _Driver:
         self._resized_at = -math.inf
         self._turn = 0
         self._is_interrupted = False
+
+    def _preload(self) -> None:
+        """Otherwise the first trials would each import what the node is importing for the later ones."""
+        left = self._sweep.total - sum(trial.is_finished() for trial in self._sweep.trials)
+        if left >= _TRIALS_WORTH_PRELOADING and not self._plan.options.reuse_actors and hasattr(skate.util, "preload"):
+            skate.util.preload("skate.tune", *packages_of(self._subject.trainable))
 
     def _surroundings(self) -> Surroundings:
         options, folder = self._plan.options, self._records.folder
