@@ -273,7 +273,7 @@ def test_datasets_are_divided_equally_or_given_whole(fit):
         return gather([listed, array.tolist(), list(frame["x"]), *others])
 
     datasets = {"list": [0, 1, 2, 3, 4], "array": np.arange(4), "frame": pd.DataFrame({"x": range(5)})}
-    datasets |= {"stream": Stream(), "made late": lambda: "abc".split(), "valid": Stream()}
+    datasets |= {"stream": Stream(), "made late": lambda: ["abc"], "valid": Stream()}
     config = DataConfig(["list", "array", "frame", "stream"])
     assert fit(loop, datasets=datasets, dataset_config=config).return_value == [
         [*[[n, n + 2]] * 3, f"part {n} of 2, equal=True", ["abc"], "whole"] for n in range(2)

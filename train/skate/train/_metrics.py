@@ -61,9 +61,11 @@ def _with_text_keys(value: Any) -> Any:
 
 def parse_lines(data: bytes) -> list[dict[str, Any]]:
     """Read JSON Lines, without a last line that a crash cut short."""
-    *whole, last = data.split(b"\n")
-    rows = [json.loads(line) for line in whole if line.strip()]
-    try:
-        return [*rows, json.loads(last)]
-    except ValueError:
-        return rows
+    lines, rows = data.split(b"\n"), []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            if number < len(lines):
+                raise ValueError(f"Line {number} is not JSON in UTF-8.") from None
+    return rows

@@ -78,7 +78,7 @@ def _in_new_group(scaling: ScalingConfig, bundle: Bundle, held: contextlib.ExitS
     warn_at = time.monotonic() + _WARN_S
     while bundle:
         with contextlib.ExitStack() as attempt:
-            group = placement_group([dict(bundle)] * count, scaling.placement_strategy)
+            group = _request(scaling, count, bundle)
             attempt.callback(_release, group)
             ready = group.ready()
             while not skate.wait([ready], timeout=_RETHINK_S)[0]:
@@ -92,19 +92,19 @@ def _in_new_group(scaling: ScalingConfig, bundle: Bundle, held: contextlib.ExitS
                     logger.warning("Still waiting for %s", _shortage(count, bundle))
                     warn_at += 6 * _WARN_S
             else:
-                _check_placed(ready, count, bundle)
+                skate.get(ready)
                 held.push(attempt.pop_all())
                 return [_options(bundle, PlacementGroupSchedulingStrategy(group, index)) for index in range(count)]
     here = NodeAffinitySchedulingStrategy(skate.get_runtime_context().get_node_id(), soft=False)
     return [_options(bundle, here)] * count
 
 
-def _check_placed(ready: skate.ObjectRef[Any], count: int, bundle: Bundle) -> None:
+def _request(scaling: ScalingConfig, count: int, bundle: Bundle) -> Any:
     try:
-        skate.get(ready)
+        return placement_group([dict(bundle)] * count, scaling.placement_strategy)
     except skate.exceptions.TaskUnschedulableError as error:
         raise TrainingFailedError(
-            f"The cluster can never hold {_shortage(count, bundle)} Change the ScalingConfig, or declare more "
+            f"There can never be room for {_shortage(count, bundle)} Change the ScalingConfig, or declare more "
             "resources in skate.init()."
         ) from error
 
@@ -114,8 +114,8 @@ def _shortage(count: int, bundle: Bundle) -> str:
         return ", ".join(f"{resources.get(name, 0):g} {name}" for name in bundle)
 
     return (
-        f"{count} workers with {amounts(bundle)} each. It has {amounts(skate.cluster_resources())}, "
-        f"with {amounts(skate.available_resources())} free."
+        f"{count} worker{'s' * (count > 1)} with {amounts(bundle)} each. "
+        f"The cluster has {amounts(skate.cluster_resources())}, with {amounts(skate.available_resources())} free."
     )
 
 

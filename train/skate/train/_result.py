@@ -113,4 +113,7 @@ class Result:
 
 
 def read_history(folder: Folder) -> list[Row]:
-    return parse_lines(folder.read(HISTORY_FILE)) if folder.exists(HISTORY_FILE) else []
+    try:
+        return parse_lines(folder.read(HISTORY_FILE)) if folder.exists(HISTORY_FILE) else []
+    except ValueError as error:
+        raise ValueError(f"{folder / HISTORY_FILE} is damaged. {error} Mend or delete it.") from None

@@ -12,6 +12,7 @@ from typing import Any
 
 import skate
 from skate.train._checkpoint import Checkpoint
+from skate.train._checks import require
 from skate.train._metrics import flatten, plain
 
 _LONGEST_TEXT = 500
@@ -42,6 +43,8 @@ def describe(value: Any, depth: int = 0) -> Any:
         return f"<{value.__qualname__}>"
     if hasattr(value, "shape") and hasattr(value, "dtype") and hasattr(value, "tolist"):
         return inner(value.item()) if value.ndim == 0 else _describe_array(plain(value))
+    if hasattr(value, "columns") and hasattr(value, "to_numpy"):
+        return inner([list(value.columns), value.to_numpy()])
     has_own_repr = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
     if not has_own_repr and hasattr(value, "__dict__"):
         return [f"<{type(value).__name__}>", inner({k: v for k, v in vars(value).items() if not k.startswith("_")})]
@@ -59,17 +62,22 @@ def is_verbatim(value: Any) -> bool:
 
 def _describe_array(array: Any) -> str:
     """An array's `repr` leaves out most of it."""
-    rows = array.reshape(-1) if hasattr(array, "reshape") else array
-    sample = rows[:: max(1, len(rows) // 100_000)]
-    return f"<{array.dtype} array {tuple(array.shape)} {_digest(_ADDRESS.sub('', repr(sample.tolist())))}>"
+    if hasattr(array, "is_floating_point"):
+        flat = array.to_dense().contiguous().reshape(-1)
+        contents = flat.view(require("torch").uint8).numpy().data  # NumPy lacks some of torch's types
+    elif (values := require("numpy").asarray(array)).dtype.hasobject:
+        contents = _ADDRESS.sub("", repr(values.tolist())).encode(errors="replace")
+    else:
+        contents = values.tobytes()
+    return f"<{array.dtype} array {tuple(array.shape)} {_digest(contents)}>"
 
 
 def _shorten(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:60]}... <{_digest(text)}>"
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:60]}... <{_digest(text.encode(errors='replace'))}>"
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

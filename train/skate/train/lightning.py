@@ -10,19 +10,16 @@ import os
 import shutil
 import tempfile
 import uuid
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skate.train._checkpoint import Checkpoint
 from skate.train._checks import check_count, refuse, require
 from skate.train._session import get_context, report
 from skate.train.torch._prepare import get_device
 
-if TYPE_CHECKING:
-    import lightning.pytorch as pl
-elif importlib.util.find_spec("lightning") or not importlib.util.find_spec("pytorch_lightning"):
-    pl = require("lightning.pytorch", extra=None)
-else:
-    import pytorch_lightning as pl
+_HAS_ONLY_OLD_NAME = importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning")
+pl: Any = require("pytorch_lightning" if _HAS_ONLY_OLD_NAME else "lightning.pytorch", extra=None)
+_environments: Any = require(f"{pl.__name__}.plugins.environments")
 
 __all__ = [
     "RayDDPStrategy",
@@ -34,7 +31,7 @@ __all__ = [
 ]
 
 
-class RayLightningEnvironment(pl.plugins.environments.LightningEnvironment):  # type: ignore[misc]
+class RayLightningEnvironment(_environments.LightningEnvironment):  # type: ignore[misc]
     """Tells Lightning that the ranks exist already, and which one this is."""
 
     @property

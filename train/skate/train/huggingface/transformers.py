@@ -14,11 +14,11 @@ from skate.train.collective import barrier
 
 __all__ = ["RayTrainReportCallback", "prepare_trainer"]
 
-transformers = require("transformers", extra=None)
-torch = require("torch")
+transformers: Any = require("transformers", extra=None)
+torch: Any = require("torch")
 
 
-class RayTrainReportCallback(transformers.TrainerCallback):  # type: ignore[name-defined, misc]
+class RayTrainReportCallback(transformers.TrainerCallback):  # type: ignore[misc]
     """Whenever the trainer saves, reports that checkpoint with the latest value of all that has been logged."""
 
     CHECKPOINT_NAME = "checkpoint"
@@ -57,7 +57,7 @@ def _load(dataset: Any, as_usual: Callable[[], Any]) -> Any:
     return as_usual() if is_dataset else torch.utils.data.DataLoader(_Batches(dataset), batch_size=None)
 
 
-class _Batches(torch.utils.data.IterableDataset):  # type: ignore[name-defined, misc]
+class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = batches
 
@@ -65,7 +65,7 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[name-defined, 
         return iter(self._batches)
 
 
-class _SpeedUp(transformers.TrainerCallback):  # type: ignore[name-defined, misc]
+class _SpeedUp(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 

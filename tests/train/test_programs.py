@@ -1,0 +1,88 @@
+"""The examples, the benchmark and programs written for Ray run as a user would run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sandbox
+from support import run_script
+
+ROOT = Path(__file__).parents[2]
+
+
+def output_of(*command):
+    result = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    ("example", "accuracies"),
+    [
+        ("train_digits", [(94, 100)]),
+        ("parameter_server", [(92, 100), (92, 100)]),
+        ("model_fusion", [(0, 75), (0, 75), (80, 100)]),
+    ],
+)
+def test_the_example_learns_the_digits(example, accuracies):
+    found = re.findall(r"([\d.]+)% right", output := output_of(f"examples/{example}.py"))
+    assert all(least <= float(each) <= most for each, (least, most) in zip(found, accuracies, strict=True)), output
+
+
+def test_the_benchmark_measures_every_side():
+    if obstacle := sandbox.obstacle():
+        pytest.skip(obstacle)
+    table = output_of("benchmarks/train.py", "--rounds=1", "--steps=2")
+    assert len(re.findall(r"^\| \w.*\dx \|$", table, re.MULTILINE)) == 3
+
+
+def test_rays_names_old_and_new_lead_to_the_trainers(tmp_path):
+    program = """
+        import ray
+        import torch
+        from ray.air import Checkpoint, session
+        from ray.air.config import RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+        from ray.util.sgd.torch import TrainingOperator
+
+        def loop():
+            model = ray.train.torch.prepare_model(torch.nn.Linear(1, 1))
+            checkpoint = Checkpoint.from_dict(model.module.state_dict())
+            session.report({"size": session.get_world_size()}, checkpoint=checkpoint)
+
+        ray.init(num_cpus=2)
+        scaling = ScalingConfig(num_workers=2, trainer_resources={"CPU": 0})
+        result = TorchTrainer(loop, scaling_config=scaling, run_config=RunConfig(local_dir="runs")).fit()
+        print(result.metrics, sorted(result.checkpoint.to_dict()))
+
+        operator = TrainingOperator.from_creators(
+            lambda config: torch.nn.Linear(1, 1),
+            lambda model, config: torch.optim.SGD(model.parameters()),
+            lambda config: torch.utils.data.DataLoader([(torch.ones(1), torch.ones(1))] * 6),
+            torch.nn.MSELoss,
+        )
+        trainer = ray.util.sgd.TorchTrainer(training_operator_cls=operator, num_workers=2)
+        print(trainer.train()["num_samples"], ray.util.client.ray.is_connected())
+    """
+    result = run_script(tmp_path, program, command=(sys.executable, "-m", "skate", "run"))
+    assert result.stdout == "{'size': 2} ['bias', 'weight']\n6 False\n"
+
+
+def test_the_driver_needs_no_torch():
+    modules = "skate.train, skate.train.torch, skate.air, skate.util.sgd"
+    loaded = output_of("-c", f"import sys, {modules}; from skate.train import *; print(*sys.modules)").split()
+    assert not set(loaded) & {"torch", "numpy", "pandas", "pyarrow", "rich", "skate.tune"}
+
+
+def test_without_torch_the_error_gives_the_install_command(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+    program = """
+        from skate.train import FailureConfig, RunConfig
+        from skate.train.torch import TorchTrainer
+
+        TorchTrainer(lambda: None, run_config=RunConfig(storage_path="runs", failure_config=FailureConfig(-1))).fit()
+    """
+    assert "Run `pip install torch`" in run_script(tmp_path, program, check=False).stderr.splitlines()[-1]
