@@ -8,7 +8,7 @@ import functools
 import inspect
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgspec
@@ -125,7 +125,9 @@ class _Batch:
         if not (members := [member for member in members if not member.has_left]):
             return
         try:
-            outcome = self._function({name: [one.arguments[name] for one in members] for name in members[0].arguments})
+            outcome: Any = self._function(
+                {name: [one.arguments[name] for one in members] for name in members[0].arguments}
+            )
             if inspect.isasyncgen(outcome):
                 async with contextlib.aclosing(outcome):
                     async for results in outcome:
@@ -143,7 +145,7 @@ class _Batch:
             else:
                 await self._share(members, [error] * len(members))
 
-    async def _share(self, members: list[_Member], results: Sequence[Any]) -> None:
+    async def _share(self, members: list[_Member], results: Any) -> None:
         if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__") or len(results) != len(members):
             found = f"{type(results).__name__}" + (f" of {len(results)}" if hasattr(results, "__len__") else "")
             raise RayServeException(f"A batch of {len(members)} needs a sequence of as many results, not a {found}.")
@@ -226,7 +228,7 @@ class _Batcher:
         return _Member(queue, arguments)
 
     def _call(self, owner: dict[str, Any], lists: dict[str, list[Any]]) -> Any:
-        bound = inspect.BoundArguments(self._signature, owner | lists)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, owner | lists)
         return self._function(*bound.args, **bound.kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _ByName(_ByValue):
     def reducer_override(self, value: Any) -> Any:
-        if inspect.isclass(value) or inspect.isfunction(value):
+        if (inspect.isclass(value) or inspect.isfunction(value)) and value is not _restore:
             app = vars(value).get(ASGI_APP, (None,))[0]
             if home := _home(value.__module__, value):
                 # `serve.ingress(app)(Class)` may be called later than the import, or in another module.

@@ -84,7 +84,7 @@ class Proxy:
             forwarded_allow_ips=options.forwarded_allow_ips,
             ws_max_size=min(_MESSAGE_BYTES, options.max_body_bytes),
         )
-        self._server, self._port = uvicorn.Server(config), listener.getsockname()[1]
+        self._server, self._port = uvicorn.Server(config), int(listener.getsockname()[1])
         self._serving = spawn(self._server.serve([listener]))
         spawn(self._tick())
         return self._port
@@ -120,5 +120,5 @@ def _explain(error: OSError, host: str, port: int) -> str:
     if error.errno == errno.EADDRINUSE:
         problem = "another program has that port. Stop it, or choose another port"
     else:
-        problem = f"{os.strerror(error.errno) if (error.errno or 0) > 0 else error}. Choose another host or port"
+        problem = f"{str(error.strerror).partition(' (')[0]}. Choose another host or port"
     return f'Serve cannot listen on {host}:{port}: {problem}, as in serve.start(http_options={{"port": 0}}) or --port.'

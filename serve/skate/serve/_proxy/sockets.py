@@ -45,6 +45,11 @@ class _Relay(Request):
     def fail(self, error: Exception) -> None:
         self._replies.put_nowait(error)
 
+    def expire(self) -> None:
+        """The timeout is for the handshake alone."""
+        if not self.status:
+            self.fail(TimeoutError())
+
     async def upward(self, receive: Receive) -> None:
         """It reads ahead while the handler is not listening, or it would never notice the client leave."""
         waiting: asyncio.Queue[bytes] = asyncio.Queue(2)
@@ -99,7 +104,7 @@ async def relay(gateway: Gateway, scope: Message, receive: Receive, send: Send) 
         request = _Relay(frames.Socket(0, 0, request_id, model_id, msgspec.msgpack.encode(scope)))
         gateway.client.submit(route.key, request)
         if timeout_s := gateway.options.request_timeout_s:
-            gateway.loop.call_later(timeout_s, lambda: request.status or request.fail(TimeoutError()))
+            gateway.loop.call_later(timeout_s, request.expire)
         try:
             await first(request.downward(send), request.upward(receive))
         finally:

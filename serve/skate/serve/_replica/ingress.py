@@ -50,7 +50,7 @@ def _bind(route: Any, instance: object) -> None:
     """FastAPI took a method's `self` for a query parameter. Have it make the route again, of the bound method."""
     from fastapi.routing import APIRoute, APIWebSocketRoute
 
-    kind = next((kind for kind in (APIRoute, APIWebSocketRoute) if isinstance(route, kind)), None)
+    kind: Any = next((kind for kind in (APIRoute, APIWebSocketRoute) if isinstance(route, kind)), None)
     if kind and inspect.isfunction(route.endpoint) and [*inspect.signature(route.endpoint).parameters][:1] == ["self"]:
         options = {name: getattr(route, name) for name in inspect.signature(kind).parameters if hasattr(route, name)}
         kind.__init__(route, **options | {"endpoint": types.MethodType(route.endpoint, instance)})

@@ -39,7 +39,7 @@ def _plain(value: Any) -> Any:
     from fastapi.encoders import jsonable_encoder
 
     numpy = sys.modules.get("numpy")
-    encoders = dict.fromkeys([numpy.ndarray, numpy.generic] if numpy else [], _plain)
+    encoders: dict[Any, Any] = dict.fromkeys([numpy.ndarray, numpy.generic] if numpy else [], _plain)
     return jsonable_encoder(value, custom_encoder=encoders)
 
 
@@ -54,7 +54,7 @@ class Headers:
     def __init__(self, pairs: Iterable[tuple[bytes, bytes]], request_id: bytes) -> None:
         self.length: int | None = None
         self.closes = False
-        parts = []
+        parts: list[bytes] = []
         for name, value in pairs:
             if not _is_name(name) or _find_control(value):
                 raise ValueError(f"A reply cannot have the header {name!r}: {value!r}. HTTP forbids its characters.")

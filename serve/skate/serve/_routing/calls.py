@@ -143,8 +143,8 @@ class Call(Request):
         with self._lock:
             if self.results or self.is_done:
                 return None
-            self._waiters.append(news := Future())
-            return news
+            self._waiters.append(Future())
+            return self._waiters[-1]
 
     def _wake(self) -> None:
         with self._lock:

@@ -154,7 +154,7 @@ class Router:
             waiting = len(self.queue) + sum(max(0, len(peer.requests) - self._capacity) for peer in self._open)
             room = sum(max(0, self._capacity - len(peer.requests)) for peer in self._open)
             if waiting >= limit + room + self._connecting * self._capacity:
-                request.fail(BackPressureError(f"{self._name} is overloaded: {waiting:,} requests are queued already."))
+                request.fail(BackPressureError(f"{self._name} is overloaded: its queue of {limit:,} is full."))
                 return
         self.queue[request] = None
         self._dispatch()
