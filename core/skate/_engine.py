@@ -119,6 +119,9 @@ class Engine(Protocol):
 
     def current_actor(self) -> tuple[ObjectRef[Any], Interface] | None: ...
 
+    def preload(self, modules: list[str]) -> None:
+        """Advice that new workers should start with these packages imported."""
+
     def actor_names(self) -> list[tuple[str, str]]:
         """Every named actor's namespace and name."""
 

@@ -17,6 +17,9 @@ EXPECTED = {
     "parallel_tasks.py": r"63,951 primes below 800,000",
     "task_graph.py": r"\[2\.0, -1\.0, 0\.5\]",
     "tree_reduce.py": r"down to 16\n.*down to 4\n.*down to 1\n128,000 numbers, in order",
+    "tune_digits.py": r"Trained for [12]?\d\d of 810 epochs\. Test accuracy: 9[4-9]\.",
+    "tune_optuna.py": r"Cross-validated accuracy: 9[78]\.",
+    "tune_pbt.py": r"reaches a loss of 0\.0[3-9].*Population-based training reaches 0\.0[01]",
     "wait_loop.py": r"(\w+ has arrived[^\n]*\n){6}Downloaded 124 MB",
     "word_count.py": r"\A *[\d,]+ the\n( *[\d,]+ \w+\n){9}\Z",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import json
 import os
@@ -309,6 +310,11 @@ class ClientEngine(ClusterCalls):
         if self.welcome.head:
             self.link.ask(m.Share(package))
 
+    def preload(self, modules: list[str]) -> None:
+        packages = set(modules)
+        named = [name for name in PRELOADABLE if name in packages or name.rpartition(".")[0] in packages]
+        self.link.send(m.Imported([name for name in named if _is_installed(name)], are_awaited=True))
+
     def report_imports(self) -> None:
         """Tell the node which heavy modules are in use, so that new workers can start with them."""
         if len(sys.modules) != self._modules_seen:
@@ -379,3 +385,7 @@ def _after_fork_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)
+
+
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module.partition(".")[0]) is not None

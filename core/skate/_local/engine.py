@@ -230,6 +230,9 @@ class LocalEngine:
         actor = self._actors.get(bytes.fromhex(self.context().actor_id or ""))
         return (self._objects.find(actor.id), actor.interface) if actor else None
 
+    def preload(self, modules: list[str]) -> None:
+        """There is no fork server to prepare."""
+
     def actor_names(self) -> list[tuple[str, str]]:
         with self._objects.lock:
             return [key for key, ref in self._names.items() if ref._id in self._actors]

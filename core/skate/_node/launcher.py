@@ -23,6 +23,7 @@ from skate._wire.messages import Exit, LogLevels, ToNode
 
 _GRACE_S = 5.0
 _FORK_PATIENCE_S = 30.0
+_PRELOAD_PATIENCE_S = 30.0
 _SPAWNS_IN_FLIGHT = 16
 
 _READ_AT_IMPORT = (
@@ -71,7 +72,19 @@ class ProcessLauncher:
         self._in_flight: set[bytes] = set()
         self._forked_at: dict[bytes, float] = {}
         self._kill_at: dict[bytes, float] = {}
+        self._awaited: set[str] = set()
+        self._waits_until = 0.0
         self._may_fork = sys.platform == "linux" and os.environ.get("SKATE_START_METHOD") != "exec"
+
+    def want(self, modules: list[str], are_awaited: bool) -> None:
+        self.servers.want(modules)
+        if are_awaited and self._may_fork:
+            self._awaited |= set(modules)
+            self._waits_until = time.monotonic() + _PRELOAD_PATIENCE_S
+            self.servers.tick(has_spare_cpu=True)
+
+    def _is_waiting(self) -> bool:
+        return bool(self._awaited & self.servers.lacking()) and time.monotonic() < self._waits_until
 
     def start(self, flavor: Flavor) -> Worker:
         link, channel = Link(self._loop), TaskChannel(self._loop)
@@ -111,7 +124,8 @@ class ProcessLauncher:
             self._loop.call_soon(partial(self._on_news, Exited(worker.id, "was not needed after all.")))
 
     def tick(self, now: float, has_spare_cpu: bool) -> None:
-        self.servers.tick(has_spare_cpu)
+        self.servers.tick(has_spare_cpu or self._is_waiting())
+        self._spawn_more()
         for id in [id for id, deadline in self._kill_at.items() if now > deadline]:
             del self._kill_at[id]
             self.kill(self.processes[id].worker)
@@ -123,7 +137,7 @@ class ProcessLauncher:
                 self.kill(worker, "hung after it was forked.")
 
     def _spawn_more(self) -> None:
-        while self._unspawned and len(self._in_flight) < _SPAWNS_IN_FLIGHT:
+        while self._unspawned and len(self._in_flight) < _SPAWNS_IN_FLIGHT and not self._is_waiting():
             id, process = self._unspawned.popitem(last=False)
             try:
                 self._spawn(process)

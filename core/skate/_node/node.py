@@ -64,7 +64,7 @@ class Node:
         self._questions = Questions(self.core, self._store, self._id.hex(), config.address)
         self._handlers = self.core.handlers | {
             m.Ask: self._questions.on_ask,
-            m.Imported: lambda client, imported: self._launcher.servers.want(imported.modules),
+            m.Imported: lambda client, imported: self._launcher.want(imported.modules, imported.are_awaited),
             m.LogLevels: self._on_log_levels,
         }
 

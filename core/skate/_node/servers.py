@@ -41,14 +41,14 @@ class Servers:
         self._wanted |= set(modules) & set(PRELOADABLE)
 
     def note_fork(self) -> None:
-        self._has_forked_cold |= bool(self._lacking())
+        self._has_forked_cold |= bool(self.lacking())
 
-    def _lacking(self) -> frozenset[str]:
+    def lacking(self) -> frozenset[str]:
         return frozenset() if self._serving is None else self._wanted - self._refused - self._serving.modules
 
     def tick(self, has_spare_cpu: bool) -> None:
         # Importing takes seconds of CPU from the workers, which is wasted if no more of them are ever started.
-        if self._warming is None and self._lacking() and (has_spare_cpu or self._has_forked_cold):
+        if self._warming is None and self.lacking() and (has_spare_cpu or self._has_forked_cold):
             wanted = self._wanted - self._refused
             with contextlib.suppress(OSError):
                 self._warming = self._adopt(ServerProcess(*(name for name in PRELOADABLE if name in wanted)))

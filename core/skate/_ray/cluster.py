@@ -26,6 +26,9 @@ class ClusterCalls:
     interface: Interface | None = None
     """That of the actor that this process is."""
 
+    def preload(self, modules: list[str]) -> None:
+        """There is no fork server to prepare."""
+
     def actor_names(self) -> list[tuple[str, str]]:
         return [(found["namespace"], found["name"]) for found in ray.util.list_named_actors(all_namespaces=True)]
 

@@ -126,5 +126,8 @@ class Exited(Message):
 ToServer: TypeAlias = Spawn | Stop
 FromServer: TypeAlias = Serving | Spawned | Exited
 
-PRELOADABLE = ("numpy", "pandas", "pyarrow", "scipy.stats", "sklearn", "torch", "torch._dynamo", "asyncio")
+PRELOADABLE = (
+    *("numpy", "pandas", "pyarrow", "scipy.stats", "sklearn", "torch", "torch._dynamo", "asyncio"),
+    "skate.tune._runner",
+)
 """Modules that a fork server may import for its workers. None of them computes, or opens a device, on import."""

@@ -245,6 +245,8 @@ class Imported(Message):
     """Heavy modules that the client has loaded, and that new workers should start with."""
 
     modules: list[str]
+    are_awaited: bool = False
+    """Whether new workers should wait until they can."""
 
 
 class LogLevels(Message):

@@ -34,6 +34,7 @@ __all__ = [
     "multiprocessing",
     "placement_group",
     "placement_group_table",
+    "preload",
     "queue",
     "register_serializer",
     "remove_placement_group",
@@ -46,6 +47,7 @@ _HOMES = {
     "Executor": "_executor",
     "as_completed": "_unordered",
     "map_unordered": "_unordered",
+    "preload": "_preloading",
     "deregister_serializer": "_serialization",
     "inspect_serializability": "_serialization",
     "register_serializer": "_serialization",
@@ -54,6 +56,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from skate.util import joblib, kv, multiprocessing, queue
     from skate.util._executor import Executor
+    from skate.util._preloading import preload
     from skate.util._serialization import deregister_serializer, inspect_serializability, register_serializer
     from skate.util._unordered import as_completed, map_unordered
     from skate.util.actor_pool import ActorPool
