@@ -62,6 +62,7 @@ __all__ = [
     "wait",
 ]
 
+_MODULES = {"air", "cloudpickle", "cluster_utils", "data", "job_submission", "rl", "serve", "train", "tune", "util"}
 _HOMES = {"alias_ray": "skate._compat", "map": "skate._map"}
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ else:
 
     def __getattr__(name: str) -> Any:
         """Load what a first task does not need on first use."""
-        if name in ("air", "cloudpickle", "cluster_utils", "job_submission", "serve", "train", "tune", "util"):
+        if name in _MODULES:
             return importlib.import_module(f"skate.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)
