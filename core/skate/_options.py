@@ -82,6 +82,17 @@ def _snapshot(value: Any) -> Any:
     return list(value) if isinstance(value, list) else value
 
 
+def check_fits(name: str, demand: dict[str, float], strategy: Any) -> None:
+    """`strategy` names a placement group."""
+    bundles, index = strategy.placement_group.bundle_specs, int(strategy.placement_group_bundle_index)
+    bundles = bundles if index < 0 else [bundles[index]]
+    if not any(all(bundle.get(key, 0) >= amount for key, amount in demand.items()) for bundle in bundles):
+        raise ValueError(
+            f"{name} asks for {demand}, which does not fit the bundles {bundles[:20]} of its placement group. "
+            "Ask for less (a task asks for one CPU by default), or make the bundles larger."
+        )
+
+
 def check_gpus(name: str, value: Any) -> None:
     is_amount(name, value)
     if value > 1 and value != math.floor(value):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import cloudpickle
 
 from skate._definitions import Interface, Routine
-from skate._options import Options
+from skate._options import Options, check_fits
 from skate._wire.messages import STREAMING, UNITS, ActorMode, Amounts, Env, Needs, Placement, Work
 
 _ASYNC_CONCURRENCY = 1000
@@ -40,7 +40,7 @@ def needs_of(name: str, options: Options, env: Env, for_actor: bool) -> Needs:
     placement = None
     if (group := getattr(strategy, "placement_group", None)) is not None:
         index = int(strategy.placement_group_bundle_index)
-        _check_fits(name, demand, group.bundle_specs if index < 0 else [group.bundle_specs[index]])
+        check_fits(name, demand, strategy)
         placement = Placement(group.id.binary(), index, bool(strategy.placement_group_capture_child_tasks))
     return Needs(
         amounts_of(demand),
@@ -52,14 +52,6 @@ def needs_of(name: str, options: Options, env: Env, for_actor: bool) -> Needs:
         spread=strategy == "SPREAD",
         wants_cpus_present=for_actor and options.num_cpus is None,
     )
-
-
-def _check_fits(name: str, demand: dict[str, float], bundles: list[dict[str, float]]) -> None:
-    if not any(all(bundle.get(key, 0) >= amount for key, amount in demand.items()) for bundle in bundles):
-        raise ValueError(
-            f"{name} asks for {demand}, which does not fit the bundles {bundles[:20]} of its placement group. "
-            "Ask for less (a task asks for one CPU by default), or make the bundles larger."
-        )
 
 
 def concurrency_of(options: Options, interface: Interface) -> tuple[ActorMode, dict[str, int]]:

@@ -14,7 +14,7 @@ from ray.util import scheduling_strategies
 from ray.util.placement_group import PlacementGroup
 
 from skate._definitions import Routine
-from skate._options import Options
+from skate._options import Options, check_fits
 from skate._ray.errors import Retryable
 from skate.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -58,7 +58,7 @@ def task_options(routine: Routine) -> dict[str, Any]:
         if routine.returns == "streaming":
             raise ValueError(f"The Ray engine cannot honour timeout_s for a generator, such as {routine.name}().")
         retries += retries >= 0  # see `deadlines`
-    return {**_placed(options, for_actor=False), **_called(routine), "max_retries": retries}
+    return {**_placed(routine.name, options, for_actor=False), **_called(routine), "max_retries": retries}
 
 
 def method_options(routine: Routine) -> dict[str, Any]:
@@ -70,9 +70,10 @@ def method_options(routine: Routine) -> dict[str, Any]:
     }
 
 
-def actor_options(options: Options) -> dict[str, Any]:
+def actor_options(class_name: str, options: Options) -> dict[str, Any]:
     names = ("name", "namespace", "lifetime", "get_if_exists", "max_restarts", "max_task_retries", "max_concurrency")
-    return _placed(options, for_actor=True) | {name: value for name in names if (value := getattr(options, name))}
+    placed = _placed(class_name, options, for_actor=True)
+    return placed | {name: value for name in names if (value := getattr(options, name))}
 
 
 def runtime_env_of(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,8 +101,10 @@ def _called(routine: Routine) -> dict[str, Any]:
     return called
 
 
-def _placed(options: Options, for_actor: bool) -> dict[str, Any]:
+def _placed(name: str, options: Options, for_actor: bool) -> dict[str, Any]:
     demand, strategy = options.demand(for_actor), options.scheduling_strategy
+    if is_in_group := getattr(strategy, "placement_group", None) is not None:
+        check_fits(name, demand, strategy)
     placed = {
         "num_cpus": demand.pop("CPU", 0),
         "num_gpus": demand.pop("GPU", None),
@@ -112,9 +115,9 @@ def _placed(options: Options, for_actor: bool) -> dict[str, Any]:
     }
     if key := next((key for key in _ONLY_AT_INIT if options.runtime_env.get(key)), None):
         raise ValueError(f"The Ray engine takes {key} only in the runtime_env of init(), not of a task or actor.")
-    if options.num_cpus is None and not placed["num_cpus"] and getattr(strategy, "placement_group", None) is None:
+    if options.num_cpus is None and not placed["num_cpus"] and not is_in_group:
         del placed["num_cpus"]  # Ray then keeps the actor off nodes that have no CPU, such as most heads
-    return {name: value for name, value in placed.items() if value is not None}
+    return {key: value for key, value in placed.items() if value is not None}
 
 
 def _strategy_of(strategy: Any) -> Any:

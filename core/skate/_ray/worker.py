@@ -56,7 +56,8 @@ class _Runner:
         return self._values.pack(item, f"an item of {work.name}()", "item")
 
     def _fail(self, work: Work, error: BaseException) -> NoReturn:
-        if isinstance(error, KeyboardInterrupt | GeneratorExit):  # how Ray cancels
+        # These are how Ray cancels a call, and how it ends a worker whose task it will retry.
+        if isinstance(error, KeyboardInterrupt | GeneratorExit) or "ray_terminate_msg" in vars(error):
             raise error
         raise errors.carry(self._values, work.name, error, work.retries(error)) from None
 
