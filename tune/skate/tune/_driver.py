@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 import skate
+import skate.util
 from skate.train._storage import Folder
 from skate.tune import registry
 from skate.tune._display import Display
@@ -61,7 +62,7 @@ class _Driver:
     def _preload(self) -> None:
         """Otherwise the first trials would each import what the node is importing for the later ones."""
         left = self._sweep.total - sum(trial.is_finished() for trial in self._sweep.trials)
-        if left >= _TRIALS_WORTH_PRELOADING and not self._plan.options.reuse_actors and hasattr(skate.util, "preload"):
+        if left >= _TRIALS_WORTH_PRELOADING and not self._plan.options.reuse_actors:
             skate.util.preload("skate.tune", *packages_of(self._subject.trainable))
 
     def _surroundings(self) -> Surroundings:
