@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from skate._compat.moved import MovedFinder
+from skate._compat.names import skate_name
 from skate._compat.refusals import RefusalFinder
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class AliasFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name == "ray":
             return importlib.util.spec_from_file_location(name, PROXY_FILE)
-        if not name.startswith("ray.") or (twin := importlib.util.find_spec(_twin_name(name))) is None:
+        if not name.startswith("ray.") or (twin := importlib.util.find_spec(skate_name(name))) is None:
             return None
         spec = ModuleSpec(name, self, origin=twin.origin)  # type: ignore[arg-type]
         spec.submodule_search_locations = twin.submodule_search_locations
@@ -47,7 +48,7 @@ class AliasFinder:
 
     def exec_module(self, blank: ModuleType) -> None:
         name = blank.__name__
-        twin = sys.modules[name] = importlib.import_module(_twin_name(name))
+        twin = sys.modules[name] = importlib.import_module(skate_name(name))
         # Importing a submodule binds it on its parent, which would replace a function of the same name, such as
         # `util.placement_group`. A submodule that is in `sys.modules` already is not bound again.
         for child in list(vars(twin)):
@@ -58,10 +59,6 @@ class AliasFinder:
         """Answer `importlib.metadata.version("ray")`. Lists of what is installed stay truthful."""
         if (context.name or "").lower() == "ray":
             yield _ray_distribution()
-
-
-def _twin_name(name: str) -> str:
-    return "skate" + name.removeprefix("ray")
 
 
 def _ray_distribution() -> Distribution:

@@ -12,8 +12,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
+from skate._compat.names import ray_name
+
 _GRAPHS = "ray.dag graphs. Call .remote() and pass the refs on"
 _COLLECTIVES = "Ray's collective operations. Use torch.distributed between the actors"
+_OFFLINE = "offline reinforcement learning. Train PPO, DQN, SAC or IMPALA in an environment"
+_EXTERNAL = "environments that call a policy server. Wrap yours as a gymnasium.Env"
+_NETWORKS = "RLlib's classes for custom models. Pass a torch.nn.Module to rl_module(network=...)"
+_RULES = "RLlib's classes for custom update rules. Use PPO, DQN, SAC or IMPALA"
 
 REFUSED = {
     "air.integrations": "Ray's integrations with experiment trackers. Call the tracker's own client",
@@ -23,6 +29,19 @@ REFUSED = {
     "experimental.channel": _GRAPHS,
     "experimental.collective": _COLLECTIVES,
     "experimental.compiled_dag_ref": _GRAPHS,
+    **{f"rl.algorithms.{name}": _OFFLINE for name in ("bc", "cql", "iql", "marwil")},
+    "rl.algorithms.dreamerv3": "DreamerV3. Use PPO, DQN, SAC or IMPALA",
+    "rl.connectors.connector_v2": "custom connectors. Wrap the environment",
+    "rl.core.learner": _RULES,
+    "rl.core.rl_module.apis": _NETWORKS,
+    "rl.core.rl_module.multi_rl_module": "multi-agent training. Train one agent, with the others in its environment",
+    "rl.core.rl_module.torch": _NETWORKS,
+    "rl.env.policy_client": _EXTERNAL,
+    "rl.env.policy_server_input": _EXTERNAL,
+    "rl.evaluation": "RLlib's rollout workers. Use the algorithm's env_runner_group",
+    "rl.models": _NETWORKS,
+    "rl.offline": _OFFLINE,
+    "rl.policy": "RLlib's Policy classes. Use the algorithm's get_policy(), or RLModule.from_checkpoint()",
     "serve.drivers": "DAGDriver, which Ray has removed too. Compose deployments through handles",
     "serve.llm": "Serve's LLM wrappers. Deploy the model's own engine as a class",
     "train.batch_predictor": "BatchPredictor, which Ray has removed too. Load the checkpoint in a task or actor",
@@ -93,8 +112,8 @@ class _Refused(type):
 
     @classmethod
     def named(cls, module: str, qualname: str) -> _Refused:
-        ray_name = f"ray{module.removeprefix('skate')}.{qualname}"
-        fields = {"__module__": module, "__qualname__": qualname, "_ray_name": ray_name, "_why": _reason(module)}
+        name = f"{ray_name(module)}.{qualname}"
+        fields = {"__module__": module, "__qualname__": qualname, "_ray_name": name, "_why": _reason(module)}
         return cls(qualname.rpartition(".")[2], (), fields)
 
     def __getattr__(cls, name: str) -> Any:

@@ -23,7 +23,7 @@ __all__ = [name for name in _skate.__all__ if name != "map"]  # a Ray program ex
 
 def __getattr__(name: str) -> object:
     try:
-        value = _refusals.top_level(name) or getattr(_skate, name)
+        value = _refusals.top_level(name) or getattr(_skate, "rl" if name == "rllib" else name)
     except AttributeError:
         raise AttributeError(
             f"module 'ray' has no attribute {name!r}: it stands for Skate {_skate.__version__}, which has none."

@@ -1,0 +1,1 @@
+"""Where RLlib kept its algorithms before version 2."""

@@ -1,0 +1,5 @@
+"""SAC and its config."""
+
+from skate.rl.algorithms.sac.sac import SAC, SACConfig
+
+__all__ = ["SAC", "SACConfig"]

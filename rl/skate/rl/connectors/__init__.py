@@ -1,0 +1,1 @@
+"""RLlib's connectors, as far as Skate has them."""
