@@ -55,7 +55,10 @@ def put(value: T, *, _owner: object = None) -> ObjectRef[T]:
     """Store a copy of `value` once, for any number of tasks to read. It outlives its maker without an `_owner`."""
     if type(value) is ObjectRef:
         raise TypeError("put() was given an ObjectRef. Use that ref as it is, or put it inside a list.")
-    return (_engine.current or running_engine()).put(value)
+    engine = _engine.current or running_engine()
+    if _owner is not None and engine.objects_die_with_their_makers:
+        raise ValueError("The Ray engine cannot honour put()'s _owner. Have the owner call put() itself.")
+    return engine.put(value)
 
 
 @overload

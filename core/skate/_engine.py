@@ -78,6 +78,8 @@ class Stream(Protocol):
 class Engine(Protocol):
     """Arguments have been validated by the time that they arrive here. An actor is named by a ref that keeps it."""
 
+    objects_die_with_their_makers: bool
+
     def put(self, value: object) -> ObjectRef[Any]: ...
 
     def get(self, refs: list[ObjectRef[Any]], timeout: float | None) -> list[Any]: ...

@@ -124,6 +124,7 @@ def test_cancel_never_hits_a_neighbour():
     assert skate.wait(refs, num_returns=len(refs), timeout=20)[1] == []
 
 
+@pytest.mark.not_on_ray("a call that is cancelled in an actor's queue may still run")
 def test_queued_actor_call_is_skipped(gate):
     counter = Counter.remote()
     counter.hold.remote(gate)

@@ -20,6 +20,17 @@ def test_ref_is_a_hashable_value_with_a_hex_id():
     assert ref.hex() in repr(ref)
 
 
+def test_get_waits_for_a_librarys_own_kind_of_result():
+    class Pending:
+        def __skate_get__(self, timeout):
+            return timeout
+
+    assert skate.get(Pending(), timeout=3) == 3
+    assert skate.get([Pending(), Pending()]) == [None, None]
+    first, second = skate.get([Pending(), Pending()], timeout=3)
+    assert 0 <= second <= first <= 3
+
+
 def test_class_serves_in_annotations_and_isinstance():
     assert skate.ObjectRef[int].__origin__ is skate.ObjectID
     assert isinstance(echo.remote(), skate.ObjectRef)

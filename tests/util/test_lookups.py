@@ -13,6 +13,10 @@ class Idle:
         return True
 
 
+def test_no_program_runs_through_ray_client():
+    assert skate.util.client.ray.is_connected() is False
+
+
 def test_every_public_name_loads_but_only_on_use(tmp_path):
     source = """
         import sys, skate, skate.util

@@ -48,6 +48,8 @@ class Published(NamedTuple):
 
 
 class ClientEngine(ClusterCalls):
+    objects_die_with_their_makers = False
+
     def __init__(self, connection: socket.socket, welcome: Welcome, store: Sequence[int], env: m.Env) -> None:
         self.welcome = welcome
         self.mint = ids.minter(welcome.client)

@@ -55,6 +55,8 @@ _REFUSED_CALL_OPTIONS = ("runtime_env", "timeout_s", "max_calls")
 
 
 class LocalEngine:
+    objects_die_with_their_makers = False
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         _refuse([name for name in _REFUSED_INIT_OPTIONS if options.get(name) not in (None, {})])
         _refuse(["address"] if options.get("address", "local") != "local" else [])

@@ -20,7 +20,7 @@ def connect(options: dict[str, Any]) -> Engine:
         )
     if importlib.util.find_spec("ray") is None:
         raise ModuleNotFoundError(
-            "The Ray engine needs Ray, in the version that the cluster runs: pip install 'skate[ray]' ray==VERSION",
+            "The Ray engine needs Ray, in the version that the cluster runs: pip install ray==VERSION",
             name="ray",
         )
     from skate._ray.joining import join

@@ -37,6 +37,8 @@ class _Prepared(NamedTuple):
 
 
 class RayEngine(ClusterCalls):
+    objects_die_with_their_makers = True
+
     def __init__(self, archive: str, owns_connection: bool) -> None:
         self.values = Values(self)
         self._definitions = Definitions(self.values, archive)

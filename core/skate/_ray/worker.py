@@ -20,7 +20,6 @@ from skate._ray.options import Work
 from skate._ray.values import Packed
 from skate._session import install_worker_engine
 from skate._wire.calling import as_async_generator, as_generator, exactly, fill_in, gathered
-from skate.exceptions import TaskCancelledError
 
 Inputs = Sequence[Packed]
 
@@ -136,11 +135,6 @@ class Actor(_Runner):
         if isinstance(error, SystemExit | asyncio.CancelledError):
             raise error
         super()._fail(work, error)
-
-    def _run(self, work: Work, begin: Callable[[], Any]) -> Any:
-        if ray.get_runtime_context().is_canceled():  # Ray would run a call that was cancelled in the actor's queue
-            raise TaskCancelledError(f"{work.name}() was cancelled.")
-        return super()._run(work, begin)
 
     async def _run_async(self, work: Work, arguments: Packed, inputs: Inputs) -> Any:
         value = self._begin(work, arguments, inputs)()
