@@ -58,8 +58,8 @@ def fetch(path="/", body=None, headers=None, url=None):
         return reply.status, reply.read().decode()
 
 
-def connect(data=b""):
-    connection = socket.create_connection(address(), timeout=30)
+def connect(data=b"", url=None):
+    connection = socket.create_connection(address(url), timeout=30)
     connection.sendall(data)
     return connection
 

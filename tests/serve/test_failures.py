@@ -1,5 +1,6 @@
 """Replicas, proxies and controllers that die or hang."""
 
+import hashlib
 import os
 import signal
 import stat
@@ -37,6 +38,12 @@ class Worker:
             await self.notes.arrival("go")
         elif name == "work":
             time.sleep(0.1)
+        return os.getpid()
+
+    async def compute(self, seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            hashlib.sha256(bytes(2**16))
         return os.getpid()
 
     def stick(self):
@@ -112,6 +119,13 @@ def test_a_busy_replica_is_left_alone(url, notes):
     os.kill(born(notes), signal.SIGKILL)
     with pytest.raises(ActorDiedError):
         skate.get(held)
+
+
+def test_a_computation_that_blocks_the_loop_gets_longer_but_not_for_ever(url, notes):
+    handle = serve.run(Worker.options(health_check_timeout_s=0.4).bind(notes))
+    assert handle.compute.remote(1.2).result() == born(notes)
+    with pytest.raises(ActorDiedError):
+        handle.compute.remote(1000).result()
 
 
 def test_a_replica_that_fails_its_health_check_drains_and_is_replaced(url, notes):

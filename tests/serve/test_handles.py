@@ -124,13 +124,13 @@ def test_an_exception_keeps_its_class_fields_and_traceback(tool):
 
 
 def test_mistakes_are_named(tool):
-    with pytest.raises(RayServeException, match="no method 'cuont'. Did you mean 'count'"):
+    with pytest.raises(RayServeException, match=r"no method 'cuont'. Did you mean 'count'"):
         tool.cuont.remote().result()
     with pytest.raises(TypeError, match=r"is a generator. Use .options\(stream=True\)"):
         tool.count.remote(1).result()
     with pytest.raises(TypeError, match="is not a generator"):
         next(tool.options(stream=True).remote(abs, 1))
-    with pytest.raises(RayServeException, match="no application 'tol'. Did you mean 'tool'"):
+    with pytest.raises(RayServeException, match=r"no application 'tol'. Did you mean 'tool'"):
         serve.get_app_handle("tol")
     with pytest.raises(RayServeException, match="no deployment 'Tol'"):
         serve.get_deployment_handle("Tol", "tool")

@@ -1,6 +1,7 @@
 """Plain handlers over real HTTP."""
 
 import asyncio
+import contextlib
 import dataclasses
 import datetime
 import hashlib
@@ -328,3 +329,18 @@ def test_metrics_give_rate_latency_errors_and_queue_depth(url, notes, later):
     assert metric("skate_serve_http_latency_seconds_bucket", le="+Inf", **own) == 4
     assert metric("skate_serve_http_latency_seconds_sum", **own) > 0
     assert metric("skate_serve_replica_requests_total", outcome="error", deployment="gated") == 1
+
+
+def test_by_default_http_is_bounded_and_handles_are_not(url, notes):
+    @serve.deployment
+    async def gated(request):
+        await notes.arrival("go")
+
+    handle = serve.run(gated.bind())
+    calls = [handle.remote(None) for _ in range(1500)]
+    with contextlib.ExitStack() as stack:
+        for _ in range(1006):
+            stack.enter_context(connect(b"GET / HTTP/1.1\r\n\r\n", url))
+        until(lambda: metric("skate_serve_http_requests_total", application="default", status="503"))
+    notes.add("go")
+    assert [call.result() for call in calls] == [None] * 1500

@@ -144,21 +144,6 @@ def test_overload_is_refused_from_a_bounded_queue(url, notes, later):
     assert [call.result() for call in calls] == [None] * 5
 
 
-def test_by_default_http_is_bounded_and_handles_are_not(url, notes):
-    @serve.deployment
-    async def gated(request):
-        await notes.arrival("go")
-
-    handle = serve.run(gated.bind())
-    calls = [handle.remote(None) for _ in range(1500)]
-    with contextlib.ExitStack() as stack:
-        for _ in range(1006):
-            stack.enter_context(connect(b"GET / HTTP/1.1\r\n\r\n"))
-        until(lambda: metric("skate_serve_http_requests_total", application="default", status="503"))
-    notes.add("go")
-    assert [call.result() for call in calls] == [None] * 1500
-
-
 def test_overload_further_down_is_a_503_too(url, notes):
     @serve.deployment(max_ongoing_requests=1, max_queued_requests=1)
     async def inner():

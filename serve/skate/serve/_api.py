@@ -28,14 +28,17 @@ from skate.serve.schema import LoggingConfig, ServeStatus
 from skate.util import actor_death
 
 _EXTRA = ("fastapi", "httptools", "prometheus_client", "uvicorn", "uvloop", "watchfiles", "websockets", "yaml")
+_DISTRIBUTIONS = {"prometheus_client": "prometheus-client", "yaml": "pyyaml"}
 _UNSUPPORTED_HTTP = ("middlewares", "num_cpus", "root_url", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _NO_PROXY = (None, "NoServer")
 _UNSET: Any = object()
 
 
 def require_extra() -> None:
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"Serve needs {', '.join(missing)}. Install what it needs with: pip install 'skate[serve]'")
+    if missing := [_DISTRIBUTIONS.get(name, name) for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise ImportError(
+            f"Serve needs {', '.join(missing)}. Install what is missing with: pip install {' '.join(missing)}"
+        )
 
 
 def start(

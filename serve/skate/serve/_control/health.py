@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 from skate.serve._loops import as_coroutine
 
+_COMPUTING_SHARE = 0.05
+"""Of one CPU. A process that only waits, and answers for its pulse, takes far less."""
+_COMPUTING_ALLOWANCE = 10
+"""A long computation looks like an endless loop, so one gets this many timeouts to finish."""
+
 
 class Pulse(NamedTuple):
     beats: int
     """Rises whenever the process gets anything done."""
     failure: str | None = None
+    cpu_s: float = 0
 
 
 async def until_unwell(take_pulse: Callable[[], Any], limits: Callable[[], tuple[float, float]]) -> str | None:
@@ -21,7 +27,7 @@ async def until_unwell(take_pulse: Callable[[], Any], limits: Callable[[], tuple
     `limits` gives the period and the timeout. Silence is counted in intervals rather than read from the clock, so that
     a pause of this process is not blamed on that one.
     """
-    beats, silent_s, asking = -1, 0.0, None
+    last, silent_s, asking = Pulse(-1), 0.0, None
     try:
         while True:
             period_s, timeout_s = limits()
@@ -32,8 +38,11 @@ async def until_unwell(take_pulse: Callable[[], Any], limits: Callable[[], tuple
                 pulse, asking = asking.result(), None
                 if pulse.failure is not None:
                     return str(pulse.failure)
-                if pulse.beats != beats:
-                    beats, silent_s = pulse.beats, 0
+                if pulse.beats != last.beats:
+                    silent_s = 0
+                elif pulse.cpu_s - last.cpu_s > _COMPUTING_SHARE * interval_s:
+                    silent_s -= interval_s * (1 - 1 / _COMPUTING_ALLOWANCE)
+                last = pulse
             if silent_s > timeout_s + interval_s:
                 return None
     finally:

@@ -27,5 +27,5 @@ class Launcher:
 
         # A replica that names no resource holds none. One that names any would also hold a CPU unasked.
         options = ({"num_cpus": 0} if plan.actor_options else {}) | plan.actor_options | ACTOR_OPTIONS
-        actor = directory.start_actor(Replica, replica_name(app, plan, replica), app, plan.name, replica, **options)
+        actor = directory.start_actor(Replica, replica_name(app, plan, replica), app, plan, replica, **options)
         return actor, self._definitions[plan.name]

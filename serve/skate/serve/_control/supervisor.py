@@ -87,7 +87,7 @@ class Supervisor:
         if (await first(self._stopping.wait(), actor.__ray_ready__.remote()))[0] == 0:
             return "was stopped"
         self._reconciler.on_placed(self._replica, time.time())
-        stage, outcome = await first(self._stopping.wait(), actor.start.remote(definition, self._plan))
+        stage, outcome = await first(self._stopping.wait(), actor.start.remote(definition))
         if stage == 0:
             return "was stopped"
         if isinstance(outcome, str):
@@ -104,7 +104,7 @@ class Supervisor:
         if stage == 0:
             return f"has died: {why}"
         if stage == 1 and why is None:
-            return f"got nothing done for {self._health_limits()[1]:g} s, its health_check_timeout_s. It is replaced."
+            return f"is replaced: it got nothing done, and its health_check_timeout_s is {self._health_limits()[1]:g}."
         if stage == 1:
             logger.warning("%s is replaced, because its health check failed:\n%s", self._name, why)
             self._reconciler.on_unhealthy(self._app, self._replica, f"{self._name} failed its health check:\n{why}")

@@ -34,14 +34,11 @@ _MESSAGE_BYTES = 2**24
 
 
 class Proxy:
-    _gateway: Gateway
-    _server: uvicorn.Server
+    """No method may be `async def`, or the constructor would not run on the main thread, where signals arrive."""
 
     def __init__(self, controller: ActorHandle[Any]) -> None:
         self._loop = start_loop("skate-serve-proxy")
-        self._client = Client(controller, self._loop, queue_limit=_QUEUE_LIMIT)
-        self._serving: asyncio.Task[None] | None = None
-        self._port = self._ticks = 0
+        self._server = _Server(Client(controller, self._loop, queue_limit=_QUEUE_LIMIT))
         on_sigterm(self._leave)
         with contextlib.suppress(ValueError):  # macOS refuses its own "unlimited"
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -49,18 +46,32 @@ class Proxy:
 
     def start(self, options: HTTPOptions, port: int) -> int | str:
         """Return the port that it listens on, or why it cannot."""
-        return run_on(self._loop, self._start(options, port))
+        return run_on(self._loop, self._server.start(options, port))
 
     def catch_up(self, snapshot: Snapshot) -> None:
-        run_on(self._loop, self._catch_up(snapshot))
+        run_on(self._loop, self._server.catch_up(snapshot))
 
     def pulse(self) -> Pulse:
-        return Pulse(self._ticks)
+        return Pulse(self._server.ticks)
 
     def drain(self) -> None:
-        run_on(self._loop, self._drain())
+        run_on(self._loop, self._server.drain())
 
-    async def _start(self, options: HTTPOptions, port: int) -> int | str:
+    def _leave(self) -> None:
+        self.drain()
+        os._exit(0)
+
+
+class _Server:
+    _gateway: Gateway
+    _uvicorn: uvicorn.Server
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._serving: asyncio.Task[None] | None = None
+        self._port = self.ticks = 0
+
+    async def start(self, options: HTTPOptions, port: int) -> int | str:
         # Without the routes it would answer 404. Meanwhile a refused connection tells a client to try again.
         self._client.update(await self._client.controller.listen.remote(0))
         if self._serving is not None:  # the controller has restarted
@@ -84,36 +95,32 @@ class Proxy:
             forwarded_allow_ips=options.forwarded_allow_ips,
             ws_max_size=min(_MESSAGE_BYTES, options.max_body_bytes),
         )
-        self._server, self._port = uvicorn.Server(config), int(listener.getsockname()[1])
-        self._serving = spawn(self._server.serve([listener]))
+        self._uvicorn, self._port = uvicorn.Server(config), int(listener.getsockname()[1])
+        self._serving = spawn(self._uvicorn.serve([listener]))
         spawn(self._tick())
         return self._port
 
-    async def _catch_up(self, snapshot: Snapshot) -> None:
+    async def catch_up(self, snapshot: Snapshot) -> None:
         self._client.update(snapshot)
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            self._ticks += 1
+            self.ticks += 1
             self._gateway.tick()
             now = time.monotonic()
-            connections: list[Any] = list(self._server.server_state.connections)
+            connections: list[Any] = list(self._uvicorn.server_state.connections)
             for connection in connections:
                 if isinstance(connection, Connection):
                     connection.check_time(now)
 
-    async def _drain(self) -> None:
+    async def drain(self) -> None:
         if self._serving is not None:
-            self._gateway.is_draining = self._server.should_exit = True
+            self._gateway.is_draining = self._uvicorn.should_exit = True
             targets = self._client.snapshot.table.targets.values()
             timeout_s = max((target.settings.graceful_shutdown_timeout_s for target in targets), default=1)
             await first(asyncio.shield(self._serving), asyncio.sleep(timeout_s))
             self._gateway.flush_log()
-
-    def _leave(self) -> None:
-        self.drain()
-        os._exit(0)
 
 
 def _explain(error: OSError, host: str, port: int) -> str:

@@ -59,7 +59,7 @@ class Session:
 
 
 class Intake:
-    def __init__(self, servable: Servable) -> None:
+    def __init__(self, servable: Servable, loop: asyncio.AbstractEventLoop) -> None:
         self.servable, self.parcels, self.tally = servable, Parcels(), Tally()
         self.sessions: set[Session] = set()
         self.models: list[str] = []
@@ -67,7 +67,7 @@ class Intake:
         self.is_draining = False
         self.running = self.finished = self.capacity = 0
         self._waiting: OrderedDict[Exchange, asyncio.TimerHandle] = OrderedDict()
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
 
     def set_capacity(self, capacity: int) -> None:
         self.capacity = capacity

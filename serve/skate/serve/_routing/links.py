@@ -125,7 +125,9 @@ class ActorLink:
                 self._last_delivered = max([before, *(item.id for item in batch if isinstance(item, frames.Opening))])
                 self._has_delivered.set()
                 try:
-                    await self._actor.deliver.remote(self.id, frames.encode(batch))
+                    if not await self._actor.deliver.remote(self.id, frames.encode(batch)):
+                        self._last_delivered = before
+                        return
                 except RayError as error:
                     if not getattr(error, "may_have_started", True):
                         self._last_delivered = before
