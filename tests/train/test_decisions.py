@@ -1,5 +1,6 @@
 """The parts that decide, as orders of events."""
 
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from skate.train._seats import Whereabouts, assign_seats
 from skate.train._settings import describe, differences
 
 LONG = 100 * PATIENCE_S
+Record = dataclasses.make_dataclass("Record", ["weights"])
 
 
 def linger(lockstep, rank, progress, *, in_collective=True, busy=False, spins=False):
@@ -90,12 +92,13 @@ def test_pruning_as_it_goes_keeps_the_best_and_the_latest(scores, count):
 
 def test_settings_are_described_alike_by_every_process():
     program = """if True:
-        import argparse, pathlib
+        import argparse, dataclasses, numpy, pathlib
         from skate.train._settings import describe
         class Plain:
             def __init__(self):
                 self.names, self.hook = set("abcdefgh"), lambda: 0
-        print(describe([Plain(), object(), pathlib.Path("a"), argparse.Namespace(hook=lambda: 0), {1: print}]))
+        records = [dataclasses.make_dataclass("Record", ["names"])(Plain().names), argparse.Namespace(**vars(Plain()))]
+        print(describe([Plain(), *records, object(), pathlib.Path("a"), {1: print}, numpy.random.default_rng(0)]))
     """
     assert len({subprocess.check_output([sys.executable, "-c", program]) for _ in range(3)}) == 1
 
@@ -113,6 +116,7 @@ def test_settings_are_described_alike_by_every_process():
         (pd.DataFrame({"a": ["x"] * 99}), pd.DataFrame({"a": [*"x" * 49, "y", *"x" * 49]})),
         (functools.partial(max, 1), functools.partial(max, 2)),
         ({"a": {"b": 1}}, {"a": {}}),
+        (Record(np.zeros(5000)), Record(np.eye(1, 5000, 2500)[0])),
     ],
 )
 def test_a_changed_setting_is_noticed(old, new):

@@ -25,6 +25,7 @@ from train.training import column, contents
         (lambda: ScalingConfig(resources_per_worker={"cpu": 1}), "Write 'CPU'"),
         (lambda: ScalingConfig(placement_strategy="pack"), "must be one of 'PACK'"),
         (lambda: ScalingConfig(use_tpu=True), "does not support TPUs"),
+        (lambda: TorchTrainer(lambda: (yield {})), "cannot yield or be async"),
         (lambda: RunConfig(name="../up"), "name of a folder"),
         (lambda: RunConfig(storage_path="a", local_dir="b"), "only one"),
         (lambda: RunConfig(failure_config=3), "must be a FailureConfig"),

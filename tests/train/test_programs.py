@@ -71,6 +71,36 @@ def test_rays_names_old_and_new_lead_to_the_trainers(tmp_path):
     assert result.stdout == "{'size': 2} ['bias', 'weight']\n6 False\n"
 
 
+def test_only_the_first_cause_of_a_failure_is_printed(tmp_path):
+    program = """
+        import skate
+        from skate import train
+
+        class Count(train.UserCallback):
+            def after_exception(self, run_context, worker_exceptions):
+                print(len(worker_exceptions))
+
+        def loop():
+            train.collective.barrier()
+            raise KeyError("on every rank")
+
+        skate.init(num_cpus=2)
+        scaling = train.ScalingConfig(num_workers=2)
+        run = train.RunConfig(storage_path="runs", callbacks=[Count()], failure_config=train.FailureConfig(1))
+        train.torch.TorchTrainer(loop, scaling_config=scaling, run_config=run).fit()
+    """
+    result = run_script(tmp_path, program, check=False)
+    assert result.stdout.split() == ["1", "1"]
+    assert "Unhandled error" not in result.stderr
+
+
+def test_star_imports_hide_no_library():
+    names = {}
+    for module in ("skate.train", "skate.train.torch", "skate.train.huggingface", "skate.util.sgd"):
+        exec(f"from {module} import *", names)
+    assert not set(names) & {"torch", "transformers", "lightning"}
+
+
 def test_the_driver_needs_no_torch():
     modules = "skate.train, skate.train.torch, skate.air, skate.util.sgd"
     loaded = output_of("-c", f"import sys, {modules}; from skate.train import *; print(*sys.modules)").split()

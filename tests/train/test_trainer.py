@@ -1,5 +1,7 @@
 """What a run gives its training function, and what it records."""
 
+import errno
+import fcntl
 import json
 import os
 import threading
@@ -204,6 +206,24 @@ def test_two_runs_cannot_share_a_folder(fit):
 
     with pytest.raises(RuntimeError, match="A run is going on in"):
         fit(lambda: train.report({}), callbacks=[Intruder()])
+
+
+def test_storage_without_locks_can_be_used(fit, monkeypatch):
+    def flock(*args):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert contents(fit(lambda: report_files({}, {"a": "b"})).checkpoint) == {"a": "b"}
+
+
+@pytest.mark.parametrize("make", [threading.Lock, lambda: train.torch.prepare_model(torch.nn.Linear(1, 1))])
+def test_a_return_value_that_cannot_reach_the_driver_does_not_fail_the_run(fit, make):
+    def loop():
+        train.report({"done": True})
+        return make()
+
+    result = fit(loop)
+    assert (result.metrics, result.return_value, result.error) == ({"done": True}, None, None)
 
 
 def test_the_older_restore_takes_its_options_from_the_run(fit, tmp_path):

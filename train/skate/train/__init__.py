@@ -31,8 +31,7 @@ __all__ = [
     "get_context",
     "get_dataset_shard",
     "report",
-    "torch",
-]
+]  # not "torch", or `import *` would hide PyTorch
 
 _HOMES = {
     "TRAIN_DATASET_KEY": "_shards",
@@ -42,7 +41,8 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from skate.train import collective, torch
+    from skate.train import collective
+    from skate.train import torch as torch
     from skate.train._callback import UserCallback
     from skate.train._fusion import average_weights
     from skate.train._shards import TRAIN_DATASET_KEY, DataConfig

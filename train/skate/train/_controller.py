@@ -6,10 +6,11 @@ import contextlib
 import inspect
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import skate
 from skate.exceptions import ObjectLostError
 from skate.train._backend import Backend
 from skate.train._callback import RunContext
@@ -100,7 +101,9 @@ class Controller(Listener):
             self._note_size(len(group))
             self._display.started(len(group), nodes=group.seats[-1].node_rank + 1)
             shared = job.function, job.options.train_loop_config or {}, self._records.inbox, self._latest()
-            return group.run_each(_train, [(*shared, own) for own in job.make_shards(len(group))], self)[0]
+            returned = group.run_each(_train, [(*shared, own) for own in job.make_shards(len(group))], self)[0]
+            with _return_value_is_optional():
+                return returned and skate.get(returned)[0]
 
     def _note_size(self, size: int) -> None:
         if size < self._scaling.max_workers:
@@ -175,6 +178,15 @@ def _is_met(stop: Any, name: str, row: dict[str, Any]) -> bool:
     return stop is not None and bool(stop(name, row) or (hasattr(stop, "stop_all") and stop.stop_all()))
 
 
+@contextlib.contextmanager
+def _return_value_is_optional() -> Iterator[None]:
+    """Training has succeeded, and must not fail for a stray `return model`, which only a rank can unpickle."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning("Result.return_value is None, since what the loop returned cannot reach the driver: %s", error)
+
+
 def takes_config(function: Callable[..., Any]) -> bool:
     signature = inspect.signature(function)
     for args in (["config"], []):
@@ -189,10 +201,12 @@ def takes_config(function: Callable[..., Any]) -> bool:
 
 def _train(
     function: Callable[..., Any], config: dict[str, Any], inbox: Inbox, latest: Latest | None, shards: dict[str, Any]
-) -> Any:
-    """What each rank runs. Only rank 0's result is kept, so the others' need not pickle."""
+) -> skate.ObjectRef[Any] | None:
+    """What each rank runs. Only rank 0's result is kept."""
     session = rank_session()
     assert session is not None
     session.begin(inbox, latest, shards)
     value = function(config) if takes_config(function) else function()
-    return value if session.seat.world_rank == 0 else None
+    with _return_value_is_optional():
+        return skate.put([value]) if value is not None and session.seat.world_rank == 0 else None
+    return None

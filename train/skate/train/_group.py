@@ -62,6 +62,8 @@ class WorkerGroup:
         self._home = skate.get_runtime_context().get_node_id()
         self._workers: list[Any] = []
         self.seats: list[Seat] = []
+        self._unread: list[dict[Ref, int]] = []
+        """The calls of the latest round that have not been read, by rank."""
         self._held = contextlib.ExitStack()
         try:
             self._start(scaling, context or TrainContext(), runtime_env)
@@ -104,6 +106,7 @@ class WorkerGroup:
             for rank, (worker, own) in enumerate(zip(self._workers, args, strict=True))
         }
         watch = _Watch(self._workers, listener or Listener())
+        self._unread = [calls, watch.listening]
         results: dict[int, Any] = {}
         while calls or watch.listening:
             for ref in skate.wait([*calls, *watch.listening], timeout=2 * PULSE_S)[0]:
@@ -142,9 +145,12 @@ class WorkerGroup:
         finally:
             for worker in workers:
                 skate.kill(worker)
+        # An error that nobody reads is printed, and the peers' would bury the first cause.
+        list(_outcomes({ref: rank for calls in self._unread for ref, rank in calls.items()}, _CLOSING_S))
 
     def _gather(self, refs: list[Ref]) -> list[Any]:
-        for rank, outcome in _outcomes({ref: rank for rank, ref in enumerate(refs)}, None):
+        self._unread = [calls := {ref: rank for rank, ref in enumerate(refs)}]
+        for rank, outcome in _outcomes(calls, None):
             if isinstance(outcome, RayError):
                 raise self._error(rank, outcome)
         return skate.get(refs)

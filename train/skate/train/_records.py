@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import logging
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,9 @@ from skate.train._storage import Folder
 
 logger = logging.getLogger("skate.train")
 
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+"""What NFS without its lock service, and Lustre without the `flock` option, answer."""
+
 
 @contextlib.contextmanager
 def open_records(folder: Folder, fresh: Manifest, keeping: CheckpointConfig) -> Iterator[Records]:
@@ -38,15 +42,18 @@ def _sole_writer(folder: Folder) -> Iterator[None]:
     if not folder.is_local:
         yield
         return
-    with open((folder / ".lock").path, "wb") as lock:
+    with open((folder / ".lock").path, "wb") as lock, contextlib.ExitStack() as held:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise RuntimeError(f"A run is going on in {folder}. Stop it, or give RunConfig another name.") from None
-        try:
-            yield
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing would leave it with any child that was forked meanwhile
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        else:
+            # Closing would leave it with any child that was forked meanwhile.
+            held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        yield
 
 
 def _adopt(folder: Folder, fresh: Manifest) -> Manifest:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import functools
 import hashlib
 import json
 import os
 import re
 from collections.abc import Mapping, Set
+from types import SimpleNamespace
 from typing import Any
 
 import skate
@@ -17,7 +20,7 @@ from skate.train._metrics import flatten, plain
 
 _LONGEST_TEXT = 500
 _DEEPEST = 12
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def describe(value: Any, depth: int = 0) -> Any:
@@ -45,10 +48,19 @@ def describe(value: Any, depth: int = 0) -> Any:
         return inner(value.item()) if value.ndim == 0 else _describe_array(plain(value))
     if hasattr(value, "columns") and hasattr(value, "to_numpy"):
         return inner([list(value.columns), value.to_numpy()])
-    has_own_repr = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
-    if not has_own_repr and hasattr(value, "__dict__"):
-        return [f"<{type(value).__name__}>", inner({k: v for k, v in vars(value).items() if not k.startswith("_")})]
+    if (fields := _fields(value)) is not None:
+        return {f"<{type(value).__name__}>": inner(fields)}
     return _shorten(_ADDRESS.sub("", repr(value)))
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """A record's `repr` would cut its arrays short, and list its sets in an order that differs between processes."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    has_own_repr = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
+    if isinstance(value, argparse.Namespace | SimpleNamespace) or (hasattr(value, "__dict__") and not has_own_repr):
+        return {name: item for name, item in vars(value).items() if not name.startswith("_")}
+    return None
 
 
 def is_verbatim(value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 import tempfile
 import time
@@ -60,6 +61,9 @@ class Trainer:
     def _check(self) -> None:
         if not callable(self.train_loop_per_worker):
             raise TypeError(f"train_loop_per_worker must be a function, not {self.train_loop_per_worker!r}.")
+        kinds = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_lazy(self.train_loop_per_worker) for is_lazy in kinds):
+            raise TypeError("train_loop_per_worker cannot yield or be async. Use a plain function that calls report().")
         takes_config(self.train_loop_per_worker)
         check_type("scaling_config", self.scaling_config, ScalingConfig, "a ScalingConfig")
         check_type("run_config", self.run_config, RunConfig, "a RunConfig")
