@@ -111,6 +111,22 @@ def test_awkward_values_are_kept_and_stay_in_their_folder(fit, folder):
         fit(trainable, trial_dirname_creator=lambda trial: "../up")
 
 
+def test_results_have_what_a_function_wrote_into_its_config(fit, folder):
+    def trainable(config):
+        tune.report({"loss": 2})
+        config["depth"], config["tree"]["leaves"] = int(config["depth"]), [8]
+        config["model"] = (each for each in "cannot be pickled")
+        return {"loss": config.pop("rate")}
+
+    given = {"depth": 3.0, "rate": 1, "tree": {"shape": (1, 2)}}
+    edited = {"depth": 3, "rate": 1, "tree": {"shape": (1, 2), "leaves": [8]}}
+    for result in (fit(trainable, given)[0], *tune.Tuner.restore(folder, trainable, num_samples=2).fit()):
+        assert repr(result.config) == repr(edited)
+        assert [repr(row["config"]["depth"]) for row in result.metrics_history] == ["3.0", "3"]
+    for trial in tune.ExperimentAnalysis(folder).trials:
+        assert repr((trial.config["depth"], trial.last_result["config"]["depth"])) == "(3.0, 3)"
+
+
 def test_tensorboard_reads_the_logs(fit):
     (result,) = fit(follow, {"curve": "late"})
     events = EventAccumulator(result.path).Reload()

@@ -12,16 +12,16 @@ from typing import Any
 import cloudpickle
 
 from skate.train import Checkpoint
+from skate.tune._edits import SIMPLE
 from skate.tune.search._space import children
 from skate.tune.search.sample import Categorical, Number
 
-_SIMPLE = (type(None), bool, int, float, str)
 _LONGEST_REPR = 200
 
 
 def described(value: Any) -> Any:
     """What JSON can hold of a config."""
-    if type(value) in _SIMPLE:
+    if type(value) in SIMPLE:
         return value
     if isinstance(value, Mapping):
         return {str(key): described(item) for key, item in value.items()}
@@ -34,24 +34,17 @@ def described(value: Any) -> Any:
     return str(getattr(value, "__qualname__", None) or repr(value)[:_LONGEST_REPR])
 
 
-def is_plain(value: Any) -> bool:
-    """Whether JSON gives it back as it is."""
-    if type(value) is dict:
-        return all(type(key) is str and is_plain(item) for key, item in value.items())
-    return all(map(is_plain, value)) if type(value) is list else type(value) in _SIMPLE
-
-
 def outline(space: Any) -> dict[str, Any]:
     """What must not change when an experiment is restored. Objects, such as data, go only by their types."""
     return {
-        name: leaf if type(leaf) in _SIMPLE else repr(leaf) if isinstance(leaf, Number | range) else type(leaf).__name__
+        name: leaf if type(leaf) in SIMPLE else repr(leaf) if isinstance(leaf, Number | range) else type(leaf).__name__
         for name, leaf in _leaves(space, "")
     }
 
 
 def objects_in(space: Any) -> dict[str, Any]:
     """The leaves of a space that may be large, or may live only as long as the cluster."""
-    return {name: leaf for name, leaf in _leaves(space, "") if not isinstance(leaf, (*_SIMPLE, Number, range))}
+    return {name: leaf for name, leaf in _leaves(space, "") if not isinstance(leaf, (*SIMPLE, Number, range))}
 
 
 def _leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:

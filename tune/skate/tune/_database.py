@@ -19,8 +19,10 @@ FILE = "experiment.db"
 SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"SkTn", "big")
 
-SUGGESTED, CLONED, REPORTED, TERMINATED, FAILED = "suggested", "cloned", "reported", "terminated", "failed"
-"""The kinds of event. The data of the first two is a config, and that of a report is its metrics."""
+SUGGESTED, CLONED, EDITED = "suggested", "cloned", "edited"
+"""The events whose data is a config. The last changes only the config of later reports, and not the trial's own."""
+REPORTED, TERMINATED, FAILED = "reported", "terminated", "failed"
+"""The other events. The data of a report is its metrics."""
 
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
@@ -160,9 +162,11 @@ class Database:
         for number, trial_id, kind, data in self._execute(query):
             trial = trials[trial_id]
             if kind == REPORTED:
-                trial._rows.append(Row(number, data, trial._config_text))
+                trial._rows.append(Row(number, data, trial._reported_config_text))
             elif kind in (SUGGESTED, CLONED):
-                trial._config_text = data
+                trial._config_text = trial._reported_config_text = data
+            elif kind == EDITED:
+                trial._reported_config_text = data
         for trial in trials.values():
             trial.config = json.loads(trial._config_text)
             if trial._rows:

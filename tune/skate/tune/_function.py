@@ -14,6 +14,7 @@ from typing import Any
 
 from skate.train import Checkpoint, _session
 from skate.train._metrics import plain
+from skate.tune._edits import edits_between, snapshot
 from skate.tune._messages import Assignment, Saved, Step
 from skate.tune._progress import ANONYMOUS_METRIC, Progress
 from skate.tune._workspace import Workspace
@@ -27,6 +28,7 @@ class FunctionSession(_session.Session):
     def __init__(self, function: Callable[..., Any], assignment: Assignment, workspace: Workspace) -> None:
         self.context = workspace.context
         self._function, self._config, self._workspace = function, assignment.config, workspace
+        self._as_given = snapshot(self._config)
         self._progress = Progress(assignment.counters)
         self._steps: SimpleQueue[Step | BaseException] = SimpleQueue()
         self._may_go_on: SimpleQueue[bool] = SimpleQueue()
@@ -85,17 +87,18 @@ class FunctionSession(_session.Session):
     def _last_step(self, returned: Any) -> Step:
         if returned is None or (isinstance(returned, Mapping) and not returned):
             return Step(None, self._attached, is_last=True)
-        return Step(self._stamp(as_metrics(returned)), self._attached, is_last=True)
+        return self._step(as_metrics(returned), self._attached, is_last=True)
 
-    def _stamp(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return self._progress.stamp(metrics, time.perf_counter() - self._began)
+    def _step(self, metrics: dict[str, Any], saved: Saved | None, *, is_last: bool = False) -> Step:
+        result = self._progress.stamp(metrics, time.perf_counter() - self._began)
+        return Step(result, saved, is_last, edits_between(self._as_given, snapshot(self._config)))
 
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, checkpoint_dir_name: str | None) -> None:
         with self._one_at_a_time:
             if not self._is_dismissed:
                 saved = self._attached if checkpoint is None else self._workspace.send(checkpoint, checkpoint_dir_name)
                 self._attached = None
-                self._steps.put(Step(self._stamp(metrics), saved))
+                self._steps.put(self._step(metrics, saved))
                 self._may_go_on.get()
             if self._is_dismissed:
                 raise _Dismissed

@@ -29,3 +29,5 @@ class Step(NamedTuple):
     result: dict[str, Any] | None = None
     saved: Saved | None = None
     is_last: bool = False
+    edits: dict[str, Any] | None = None
+    """What the function had changed in its config by the time of this report."""

@@ -15,14 +15,16 @@ from skate.train._metrics import flatten, to_json
 from skate.train._retention import surplus
 from skate.train._storage import Folder
 from skate.tune import _database as events
-from skate.tune._configs import described, is_plain
+from skate.tune._configs import described
 from skate.tune._database import Database
+from skate.tune._edits import edits_between, is_plain, snapshot
 from skate.tune._home import Home
 from skate.tune._memory import Memory
 from skate.tune._messages import Saved
 from skate.tune._progress import reported_names
 from skate.tune._trial_files import TrialFiles
 from skate.tune.experiment.trial import Row, StoredCheckpoint, Trial
+from skate.tune.search._space import merged
 
 logger = logging.getLogger("skate.tune")
 
@@ -44,8 +46,9 @@ class Records:
         for trial in trials:
             if trial.trial_id in pickles:
                 trial.config = self.memory.pickler.loads(pickles[trial.trial_id])
-            if trial._rows and trial._rows[-1].config == trial._config_text:
-                trial.last_result["config"] = trial.config
+            if trial._rows and trial._rows[-1].config == trial._reported_config_text:
+                edits = edits_between(snapshot(json.loads(trial._config_text)), snapshot(trial.last_result["config"]))
+                trial.last_result["config"] = merged(trial.config, edits)
         return trials
 
     def repair(self, trial: Trial) -> None:
@@ -70,7 +73,7 @@ class Records:
         self._put_config(trial, events.SUGGESTED)
 
     def _put_config(self, trial: Trial, kind: str) -> None:
-        trial._config_text = json.dumps(described(trial.config))
+        trial._config_text = trial._reported_config_text = json.dumps(described(trial.config))
         self._database.add_event(trial, kind, trial._config_text)
         try:
             data = None if is_plain(trial.config) else self.memory.pickler.dumps(trial.config)
@@ -105,7 +108,14 @@ class Records:
             trial._rows = [row for row in trial._rows if row.event <= since]
             self._files.forget(trial)
 
-    def add_result(self, trial: Trial, metrics: dict[str, Any], saved: Saved | None) -> dict[str, Any]:
+    def add_result(
+        self, trial: Trial, metrics: dict[str, Any], saved: Saved | None, edits: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        config = merged(trial.config, edits) if edits else trial.config
+        config_text = json.dumps(described(config)) if edits else trial._config_text
+        if config_text != trial._reported_config_text:
+            trial._reported_config_text = config_text
+            self._database.add_event(trial, events.EDITED, config_text)
         metrics.pop("config", None)
         metrics |= {
             "trial_id": trial.trial_id,
@@ -113,8 +123,9 @@ class Records:
             "checkpoint_dir_name": saved and saved.name,
         }
         text = to_json(metrics)
-        trial._rows.append(Row(self._database.add_event(trial, events.REPORTED, text), text, trial._config_text))
-        trial.last_result = metrics | {"config": trial.config}
+        event = self._database.add_event(trial, events.REPORTED, text)
+        trial._rows.append(Row(event, text, trial._reported_config_text))
+        trial.last_result = metrics | {"config": config}
         self._files.add_last_row(trial)
         if saved is not None:
             self._store(trial, saved, dict(trial.last_result))

@@ -226,7 +226,7 @@ class Sweep:
                 self._records.rewind(trial)
             step.result["done"] |= step.is_last
             self._check_metrics(trial, step.result)
-            result, run.is_saved = self._records.add_result(trial, step.result, step.saved), False
+            result, run.is_saved = self._records.add_result(trial, step.result, step.saved, step.edits), False
             self._notify("on_trial_result", trial, result=result)
         elif step.saved is not None:
             self._records.add_checkpoint(trial, step.saved)

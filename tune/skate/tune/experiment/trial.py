@@ -54,7 +54,8 @@ class Trial:
         self.placement_group_factory: PlacementGroupFactory | None = None
         self._name = self._dirname = f"{trainable_name}_{trial_id}"
         self._experiment = experiment
-        self._config_text = "{}"
+        self._config_text = self._reported_config_text = "{}"
+        """The second has the changes that the trial's function has made."""
         self._rows: list[Row] = []
         self._checkpoints: list[StoredCheckpoint] = []
         self._checkpoints_made = 0
