@@ -122,6 +122,10 @@ class TestTwoNodes:
         held.cancel()
         notes.wait("let go")
 
+    def test_replicas_are_spread_though_one_node_could_hold_them(self, nodes):
+        handle = serve.run(Probe.options(num_replicas=2, ray_actor_options={"num_cpus": 0.25}).bind())
+        assert {node for node, *_ in everywhere(handle, 2)} == {node.node_id for node in nodes.list_all_nodes()}
+
     def test_an_update_of_distant_replicas_fails_no_request(self, nodes):
         serve.run(FAR.bind("a"))
         with Load(clients=12) as load:

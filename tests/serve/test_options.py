@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import numpy
 import pytest
 
 from serve.harness import actor_names, fetch
@@ -54,6 +55,17 @@ def test_options_are_attributes_and_can_be_changed():
     assert hello.options(num_replicas="auto").autoscaling_config == AutoscalingConfig(max_replicas=100)
 
 
+def test_a_retired_spelling_yields_to_the_current_one_beside_it():
+    given = {"upscaling_factor": 2, "upscale_smoothing_factor": None, "smoothing_factor": 0.5}
+    config = hello.options(autoscaling_config=given).autoscaling_config
+    assert (config.upscaling_factor, config.downscaling_factor) == (2, 0.5)
+    assert hello.options(max_ongoing_requests=2).options(max_concurrent_queries=3).max_ongoing_requests == 3
+
+
+def test_a_user_config_need_not_have_a_truth_value():
+    assert hello.options(user_config=numpy.arange(2)).user_config.tolist() == [0, 1]
+
+
 def test_misuse_names_the_remedy():
     for attempt, remedy in [
         (lambda: serve.run(hello), r"Pass hello.bind\(...\)"),
@@ -94,7 +106,7 @@ def test_importing_loads_no_server_and_a_missing_extra_is_named():
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert "skate.serve" in result.stdout
     assert not {"fastapi", "httptools", "starlette", "uvicorn", "uvloop", "yaml"} & set(result.stdout.split())
-    assert "Serve needs uvloop. Install what is missing with: pip install uvloop" in result.stderr
+    assert "not installed. Run `pip install uvloop`, or" in result.stderr
 
 
 def test_a_ray_program_runs_and_logs(tmp_path):

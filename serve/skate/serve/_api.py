@@ -37,7 +37,8 @@ _UNSET: Any = object()
 def require_extra() -> None:
     if missing := [_DISTRIBUTIONS.get(name, name) for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise ImportError(
-            f"Serve needs {', '.join(missing)}. Install what is missing with: pip install {' '.join(missing)}"
+            f"Serve needs packages that are not installed. Run `pip install {' '.join(missing)}`, "
+            'or `pip install ".[serve]"` in a clone of Skate.'
         )
 
 

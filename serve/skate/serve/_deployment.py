@@ -38,6 +38,7 @@ _UNSUPPORTED = (
     "placement_group_strategy",
     "request_router_config",
 )
+_OLD_NAMES = {"max_concurrent_queries": "max_ongoing_requests"}
 _OLD_AUTOSCALING_NAMES = {
     "target_num_ongoing_requests_per_replica": "target_ongoing_requests",
     "upscale_smoothing_factor": "upscaling_factor",
@@ -95,6 +96,8 @@ class Options(msgspec.Struct, frozen=True):
 
     def _autoscaling(self) -> AutoscalingConfig | None:
         given = renamed(self.autoscaling_config, _OLD_AUTOSCALING_NAMES)
+        if isinstance(given, dict) and (factor := given.pop("smoothing_factor", None)) is not None:
+            given |= {name: factor for name in ("upscaling_factor", "downscaling_factor") if given.get(name) is None}
         if self.num_replicas == "auto" and isinstance(given, Mapping | None):
             given = {"max_replicas": 100, **(given or {})}
         if given is None:
@@ -114,7 +117,7 @@ class Deployment:
 
     def __init__(self, target: Any, given: Mapping[str, Any]) -> None:
         self.func_or_class = target
-        self._given = renamed(given, {"max_concurrent_queries": "max_ongoing_requests"})
+        self._given = renamed(given, _OLD_NAMES)
         self._options = options = parse(Options, self._given, "deployment's options", _UNSUPPORTED)
         self.name: str = target.__name__ if options.name is None else options.name
         check_name("a deployment", self.name)
@@ -124,7 +127,7 @@ class Deployment:
 
     def options(self, **options: Any) -> Deployment:
         """Return this deployment with other options."""
-        given = dict(self._given)
+        given, options = dict(self._given), renamed(options, _OLD_NAMES)
         if isinstance(options.get("num_replicas"), int):
             given.pop("autoscaling_config", None)
         elif options.get("autoscaling_config") is not None and given.get("num_replicas") != "auto":

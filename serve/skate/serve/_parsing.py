@@ -22,7 +22,7 @@ def parse(cls: type[S], given: object, what: str, unsupported: Collection[str] =
         given = msgspec.structs.asdict(given)
     if not isinstance(given, Mapping):
         raise TypeError(f"The {what} must be a dict, not {given!r}.")
-    fields = {name: value for name, value in given.items() if value is not None and (value or name not in unsupported)}
+    fields = {name: value for name, value in given.items() if value is not None and (name not in unsupported or value)}
     for name in fields:
         if name in unsupported:
             raise ValueError(f"Skate does not support {name!r} in the {what}. See docs/serve.md.")
@@ -44,8 +44,14 @@ def suggest(name: str, valid: Collection[str]) -> str:
 
 
 def renamed(given: Any, old_names: Mapping[str, str]) -> Any:
-    """Translate retired spellings."""
-    return {old_names.get(name, name): value for name, value in given.items()} if isinstance(given, Mapping) else given
+    """Translate retired spellings. Where both are given, the current one counts."""
+    if not isinstance(given, Mapping):
+        return given
+    fields = {name: value for name, value in given.items() if name not in old_names}
+    for old, new in old_names.items():
+        if fields.get(new) is None and given.get(old) is not None:
+            fields[new] = given[old]
+    return fields
 
 
 def check_route_prefix(prefix: object) -> None:

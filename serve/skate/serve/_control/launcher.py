@@ -27,5 +27,6 @@ class Launcher:
 
         # A replica that names no resource holds none. One that names any would also hold a CPU unasked.
         options = ({"num_cpus": 0} if plan.actor_options else {}) | plan.actor_options | ACTOR_OPTIONS
+        options["scheduling_strategy"] = "SPREAD"  # so that the loss of one node does not take them all
         actor = directory.start_actor(Replica, replica_name(app, plan, replica), app, plan, replica, **options)
         return actor, self._definitions[plan.name]
