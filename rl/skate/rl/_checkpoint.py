@@ -38,11 +38,12 @@ def replacing(folder: Path) -> Iterator[Path]:
     """Give a folder to write in, and then move its files over. A failure while writing harms no earlier checkpoint."""
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
         yield (staging := Path(name))
-        for stale in _CODE_FILE, REPLAY_FILE:
-            (folder / stale).unlink(missing_ok=True)
+        stale = [folder / name for name in (_CODE_FILE, REPLAY_FILE) if not (staging / name).exists()]
         for file in sorted(staging.rglob("*.*"), key=lambda file: file.name == _MANIFEST_FILE):
             (target := folder / file.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
             os.replace(file, target)
+        for file in stale:
+            file.unlink(missing_ok=True)
 
 
 def write_manifest(folder: Path, config: AlgorithmConfig, counters: Mapping[str, Any]) -> None:

@@ -2,9 +2,9 @@
 
 from importlib.util import find_spec
 
-for _package in ("gymnasium", "numpy", "tensorboardX", "torch"):
-    if find_spec(_package) is None:
-        raise ModuleNotFoundError(
-            f'skate.rl needs {_package}, which is not installed. Run `pip install ".[rl]"` in a clone of Skate.',
-            name=_package,
-        )
+if _missing := [package for package in ("gymnasium", "numpy", "torch") if find_spec(package) is None]:
+    raise ModuleNotFoundError(
+        f"skate.rl needs {', '.join(_missing)}. Run `pip install {' '.join(_missing)}`, "
+        'or `pip install ".[rl]"` in a clone of Skate.',
+        name=_missing[0],
+    )

@@ -152,20 +152,25 @@ class RemoteRunnerGroup(RunnerGroup):
         return len(self._slots)
 
     def stop(self) -> None:
-        slots, self._slots, self._streaming, self._weights = self._slots, [], {}, None
+        slots, streaming = self._slots, list(self._streaming)
+        self._slots, self._streaming, self._weights = [], {}, None
         with contextlib.suppress(RayError):  # the cluster may have ended first
             if slots and skate.is_initialized():
                 closing = [slot.actor.close.remote() for slot in slots]
                 skate.wait(closing, num_returns=len(closing), timeout=_CLOSING_S)
                 for slot in slots:
                     skate.kill(slot.actor)
-                _ignore(closing)
+                _ignore(streaming + closing)
 
     def _each(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
         calls: _Calls = {}
         for slot, own in zip(self._slots, args, strict=True):
             self._send(_Call(slot, method, own, self._publications), calls)
-        answers = {call.slot: answer for call, answer in [self._receive(calls) for _ in self._slots]}
+        try:
+            answers = {call.slot: answer for call, answer in [self._receive(calls) for _ in self._slots]}
+        except Exception:
+            _ignore(list(calls))  # the others are likely to fail alike
+            raise
         return [answers[slot] for slot in self._slots]
 
     def _send(self, call: _Call, calls: _Calls) -> None:

@@ -56,6 +56,7 @@ IGNORED = {
     "enable_rl_module_and_learner",
     "log_level",
     "log_sys_usage",
+    "num_cpus",
     "simple_optimizer",
     "validate_env_runners_after_construction",
 }

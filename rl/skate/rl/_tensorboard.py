@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import RecordWriter
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
+from skate.train import _tensorboard as events
 
 _HOME = "~/ray_results"
 
@@ -25,28 +21,14 @@ def new_folder(algorithm: str, env: str) -> str:
 
 
 class EventFile:
-    """Unlike a `SummaryWriter` it has no thread, and each result is on disk when `write` returns."""
+    """Each result is on disk when `write` returns. The tags are those that Tune would give."""
 
     def __init__(self, folder: str) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        self._records = RecordWriter(f"{folder}/events.out.tfevents.{time.time():.6f}")
-        self._append(file_version="brain.Event:2")
+        self._path = Path(folder, events.file_name())
+        self._path.write_bytes(events.header())
 
     def write(self, result: Mapping[str, Any], step: int) -> None:
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(result, "ray/tune/")]
-        self._append(step=step, summary=Summary(value=values))
-
-    def close(self) -> None:
-        self._records.close()
-
-    def _append(self, **fields: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._records.flush()
-
-
-def _scalars(result: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
-    for key, value in result.items():
-        if isinstance(value, Mapping) and key != "config":
-            yield from _scalars(value, f"{prefix}{key}/")
-        elif isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
-            yield f"{prefix}{key}", float(value)
+        figures = {name: value for name, value in result.items() if name != "config"}
+        with self._path.open("ab") as file:
+            file.write(events.scalars(figures, step, prefix="ray/tune/"))

@@ -54,6 +54,11 @@ class Algorithm(tune.Trainable):
     def __init__(self, config: AlgorithmConfig | Mapping[str, Any] | None = None, env: Any = None) -> None:
         self._resources = contextlib.ExitStack()
         self._is_stopped = False
+        if tune.get_context().get_trial_id() and isinstance(config, Mapping):
+            if (capped := _cap_fractions(config)) != config:
+                changed = {name: value for name, value in config.items() if value is not capped[name]}
+                logger.warning("This trial's config has %s, where 1 is the most. It trains with 1.", changed)
+            config = capped
         try:
             super().__init__(self._as_config(config).environment(env).to_dict())
         except BaseException:
@@ -68,7 +73,7 @@ class Algorithm(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: Any) -> tune.PlacementGroupFactory:
-        return trial_request(cls._as_config(config))
+        return trial_request(cls._as_config(_cap_fractions(config) if isinstance(config, Mapping) else config))
 
     @classmethod
     def _as_config(cls, given: AlgorithmConfig | Mapping[str, Any] | None) -> AlgorithmConfig:
@@ -97,7 +102,7 @@ class Algorithm(tune.Trainable):
             _seeds.seed_globals(self._stream(Purpose.DRIVER))
         self.env_runner_group = self._start_runners(config, Purpose.SAMPLING)
         self._spaces = self.env_runner_group.spaces()
-        self._module = self._module_class(config._blueprint(*self._spaces)).to(device)
+        self._module: RLModule = self._module_class(config._blueprint(*self._spaces)).to(device)
         self._learner = self._learner_class(config, self._module)
         self._updater: Learner | LearnerGroup = self._learner
         if config.num_learners:
@@ -251,7 +256,7 @@ class Algorithm(tune.Trainable):
 
     @functools.cached_property
     def _event_file(self) -> _tensorboard.EventFile:
-        return self._resources.enter_context(contextlib.closing(_tensorboard.EventFile(self.logdir)))
+        return _tensorboard.EventFile(self.logdir)
 
     # Using the policy
 
@@ -380,6 +385,12 @@ class Algorithm(tune.Trainable):
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+def _cap_fractions(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Population-based training multiplies values without knowing their ranges, and its trials must outlive that."""
+    fractions = {name: config[name] for name in ("gamma", "lambda", "lambda_", "tau") if name in config}
+    return {**config, **{name: 1.0 for name, value in fractions.items() if isinstance(value, float) and value > 1}}
 
 
 def _evaluation_result(tally: SampleTally) -> dict[str, Any]:

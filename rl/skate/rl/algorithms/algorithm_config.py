@@ -251,7 +251,7 @@ class AlgorithmConfig:
         return complete(self._MODEL_DEFAULTS | self.model | self.model_config, keeps_others=self.network is not None)
 
     def _normalizes_observations(self) -> bool:
-        pieces = []
+        pieces: Any = []
         if make := self.env_to_module_connector:
             made = make(*[None] * len(signature(make).parameters))
             pieces = made if isinstance(made, list | tuple) else [made]
