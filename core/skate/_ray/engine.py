@@ -17,10 +17,11 @@ from skate._options import Options
 from skate._ray.cluster import ClusterCalls
 from skate._ray.definitions import Definitions
 from skate._ray.errors import translate
-from skate._ray.options import Work, actor_options, method_options, task_options
+from skate._ray.options import Work, actor_options, group_of, method_options, task_options
 from skate._ray.sentry import Sentry
 from skate._ray.shells import interface_of
 from skate._ray.streams import RayStream
+from skate._ray.tenants import Tenants
 from skate._ray.values import Ref, Values, stale
 from skate._ray.waiting import Waiting
 from skate._refs import ObjectRefGenerator
@@ -34,6 +35,7 @@ class _Prepared(NamedTuple):
     work: bytes
     how: Any
     """For a task, Ray's function with its options. For a method, the options."""
+    group: bytes | None = None
 
 
 class RayEngine(ClusterCalls):
@@ -44,6 +46,7 @@ class RayEngine(ClusterCalls):
         self._definitions = Definitions(self.values, archive)
         self._prepared: WeakKeyDictionary[Routine, _Prepared] = WeakKeyDictionary()
         self._waiting = Waiting()
+        self._tenants = Tenants()
         self._sentry: ActorHandle[Any] | None = None
         self._owns_connection = owns_connection
         self._is_open = True
@@ -79,7 +82,7 @@ class RayEngine(ClusterCalls):
             else:
                 found = ray.get(self.values.natives(refs), timeout=timeout)
         except NativeError as error:
-            failure = translate(error, self.values)
+            failure = self._tenants.explain(translate(error, self.values), error, refs)
         else:
             return list(map(self.values.unpack, found))
         try:
@@ -123,12 +126,17 @@ class RayEngine(ClusterCalls):
             assert isinstance(routine.target, Code)
             options, streams = task_options(routine), routine.returns == "streaming"
             function = self._definitions.function(routine.target, streams, routine.options.calls_per_process)
-            prepared = self._prepared[routine] = _Prepared(Work.pack(routine), function.options(**options))
+            prepared = _Prepared(Work.pack(routine), function.options(**options), group_of(routine.options))
+            self._prepared[routine] = prepared
         arguments = self.values.pack_arguments(routine.parameters, args, kwargs)
         try:
-            return self._results(routine, prepared.how.remote(prepared.work, *arguments))
+            results = self._results(routine, prepared.how.remote(prepared.work, *arguments))
         except NativeError as error:
             raise translate(error) from None
+        if prepared.group and results is not None:
+            refs = results.completed() if isinstance(results, ObjectRefGenerator) else results
+            self._tenants.admit(prepared.group, refs if isinstance(refs, list) else [refs])
+        return results
 
     def _results(self, routine: Routine, native: Any) -> Results:
         if routine.returns == 1:
@@ -141,6 +149,10 @@ class RayEngine(ClusterCalls):
         if self._is_open:
             ray.cancel(ref._state, force=force, recursive=recursive)
 
+    def remove_group(self, id: bytes) -> None:
+        super().remove_group(id)
+        self._tenants.evict(id)
+
     # Actors
 
     def create_actor(
@@ -152,7 +164,12 @@ class RayEngine(ClusterCalls):
             handle = cls.remote(*arguments)
         except NativeError as error:
             raise translate(error) from None
-        return self._found(handle, options.name) if options.get_if_exists else (self.values.intern(handle), interface)
+        if options.get_if_exists:
+            return self._found(handle, options.name)
+        actor = self.values.intern(handle)
+        if group := group_of(options):
+            self._tenants.admit(group, [actor])
+        return actor, interface
 
     def call(self, actor: Ref, routine: Routine, args: Args, kwargs: Kwargs) -> Results:
         self.check_open(actor)

@@ -87,6 +87,11 @@ def runtime_env_of(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"pip" if key == "uv" else key: plain(value) for key, value in given.items() if value}
 
 
+def group_of(options: Options) -> bytes | None:
+    group = getattr(options.scheduling_strategy, "placement_group", None)
+    return None if group is None else group.id.binary()
+
+
 def native_group(id: bytes, bundles: list[dict[str, float]] | None = None) -> Any:
     return PlacementGroup(ray.PlacementGroupID(id), bundles)
 
@@ -103,7 +108,7 @@ def _called(routine: Routine) -> dict[str, Any]:
 
 def _placed(name: str, options: Options, for_actor: bool) -> dict[str, Any]:
     demand, strategy = options.demand(for_actor), options.scheduling_strategy
-    if is_in_group := getattr(strategy, "placement_group", None) is not None:
+    if is_in_group := group_of(options) is not None:
         check_fits(name, demand, strategy)
     placed = {
         "num_cpus": demand.pop("CPU", 0),
