@@ -42,7 +42,7 @@ $(VENV)/.demo: $(VENV)/.skate examples/requirements.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.skate examples/requirements.txt requirements-dev.txt $(wildcard tests/*/requirements.txt)
-	$(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[dashboard,data,rl,serve,train,tune]'
+	$(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[all]'
 	touch $@
 
 $(VENV)/ray-%: | $(VENV)/.skate

@@ -2,13 +2,15 @@
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-CORE = Path(__file__).parents[2] / "core"
+ROOT = Path(__file__).parents[2]
+CORE = ROOT / "core"
 
 FORBIDDEN = {
     "_wire": {"_client", "_worker", "_node", "_head"},
@@ -18,6 +20,7 @@ FORBIDDEN = {
     "_jobs": {"_http", "_node", "_head", "_worker"},
     "_http": {"_node", "_head", "_worker"},
 }
+BUILDS_ON = {"data": set(), "serve": set(), "train": set(), "tune": {"train"}, "rl": {"train", "tune"}}
 HEAVY = {"asyncio", "click", "joblib", "numpy", "pandas", "psutil", "pyarrow", "pynvml", "ray", "torch", "zmq"}
 
 
@@ -56,6 +59,20 @@ def test_every_form_of_import_is_seen():
 @pytest.mark.parametrize("part", FORBIDDEN)
 def test_imports_point_one_way(part):
     assert not importers(f"skate/{part}", [f"skate.{other}" for other in FORBIDDEN[part]])
+
+
+@pytest.mark.parametrize("library", BUILDS_ON)
+def test_a_library_uses_only_the_public_core_and_the_libraries_below_it(library):
+    """That is what lets it run on either engine."""
+    used = {
+        tuple(name.split("."))
+        for path in (ROOT / library).rglob("*.py")
+        for name in imports(ast.parse(path.read_bytes()), ".".join(path.parent.relative_to(ROOT / library).parts))
+    }
+    assert "ray" not in {parts[0] for parts in used}
+    outside = {parts for parts in used if parts[0] == "skate" and not {library, *BUILDS_ON[library]} & {*parts[1:2]}}
+    assert not {parts for parts in outside if BUILDS_ON.keys() & {*parts[1:2]}}
+    assert not {parts for parts in outside if any(re.match("_[a-z]", part) for part in parts)}
 
 
 def test_nothing_else_imports_the_alias_statically():
