@@ -144,7 +144,7 @@ def test_the_head_deploys_over_rest_for_whoever_has_the_token(shell):
     shell.start_head(http=True)
     routes = f"{shell.records()['http'].address}/api/serve/applications/"
     url = re.search(r"http://\S+", shell.skate("serve", "start", "--http-port=0"))[0]
-    entry = {"import_path": "plain:app", "runtime_env": {"working_dir": str(shell.home)}}
+    entry = {"name": "default", "import_path": "plain:app", "runtime_env": {"working_dir": str(shell.home)}}
     assert httpx.put(routes, json={"applications": [entry]}).status_code == 401
     with httpx.Client(
         headers={"authorization": f"Bearer {shell.token_file.read_text().strip()}"}, timeout=60

@@ -108,7 +108,7 @@ FAR = Probe.options(num_replicas=2, ray_actor_options={"resources": {"far": 1}})
 class TestTwoNodes:
     def test_each_node_takes_traffic_of_every_kind_for_replicas_on_one(self, nodes, notes):
         handle = serve.run(FAR.bind("a", notes))
-        assert {node for node, *_ in everywhere(handle, 2)} == {nodes.worker_nodes[0].node_id}
+        assert {node for node, *_ in everywhere(handle, 2)} == {node.node_id for node in nodes.worker_nodes}
         assert list(handle.options(stream=True).count.remote(5000)) == list(range(5000))
         urls, body = serve.status().urls, os.urandom(2**23)
         assert list(urls) == [node.node_id for node in nodes.list_all_nodes()]
@@ -144,9 +144,10 @@ class TestTwoNodes:
 
     def test_a_lost_node_takes_its_proxy_and_its_replicas_move(self, nodes):
         serve.run(FAR.options(max_request_retries=2).bind("a"))
+        (doomed,) = nodes.worker_nodes
         with Load() as load:
             spare = nodes.add_node(num_cpus=2, resources={"far": 4})
-            nodes.remove_node(nodes.worker_nodes[0])
+            nodes.remove_node(doomed)
             until(lambda: list(serve.status().urls) == [nodes.head_node.node_id, spare.node_id])
             until(lambda: running("Probe") == 2)
             load.go_on()

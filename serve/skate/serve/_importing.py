@@ -76,7 +76,7 @@ def _deploy(entry: Entry, restart: bool) -> str:
         application = _load(entry)
         draft = _draft(entry, application, None if restart else _fingerprint(entry, sys.modules.keys() - loaded))
         prefix = _api.prefix_for(application) if entry.route_prefix is msgspec.UNSET else entry.route_prefix
-        _api.deploy(draft.publish(prefix, msgspec.to_builtins(entry)))
+        _api.deploy(draft.publish(prefix, {"name": entry.name} | msgspec.to_builtins(entry)))
     except (RayServeException, TypeError, ValueError) as error:
         return str(error)
     return ""
