@@ -1,0 +1,1 @@
+"""Runs stages as tasks and actors. It knows nothing of what they compute."""

@@ -1,0 +1,176 @@
+"""Reads JSON Lines, and files that are one JSON array or object. Arrow parses the rows of both, so they read alike."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as arrow
+from pyarrow import types
+
+from skate.data import _tables as tables
+from skate.data._columns import ARROW_ERRORS
+from skate.data._files.lines import LineFormat
+from skate.data._files.listing import BadFileError, File
+from skate.data._files.reading import Part
+from skate.data._plan import Need
+
+_ROWS_AT_ONCE = 2**14
+_ONE_LINE = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*(\n|\Z)")
+_BY_HAND = "To keep such values, use read_text() and call json.loads in map()."
+
+
+@dataclass
+class JSON(LineFormat):
+    column_types: Mapping[str, pa.DataType]
+    other_fields: str = "infer"
+    extensions = ("json", "jsonl", "ndjson", "ldjson")
+
+    def can_divide(self, file: File) -> bool:
+        return super().can_divide(file) and self._has_lines(file)
+
+    def _has_lines(self, file: File) -> bool:
+        with contextlib.closing(self.pieces(Part(file, 0), 2**12)) as pieces:  # type: ignore[type-var]
+            return bool(_ONE_LINE.match(next((piece for piece in pieces if piece.strip()), b"{}")))
+
+    def survey(self, files: Sequence[File]) -> list[Part]:
+        chosen, size_bytes = self.sampled(files)
+        schema = pa.schema(self.column_types.items())
+        for file, found in zip(
+            chosen, files[0].storage.each(functools.partial(self._infer, size_bytes), chosen), strict=True
+        ):
+            schema = _unified(file, schema, found, is_sample=True)
+        self.schema = schema
+        return super().survey(files)
+
+    def _infer(self, size_bytes: int, file: File) -> pa.Schema:
+        with contextlib.closing(self._lines(Part(file, 0), size_bytes)) as pieces:  # type: ignore[type-var]
+            return self._parse(file, next(pieces, b""), self.column_types).schema
+
+    def read(self, part: Part, need: Need, block_bytes: int) -> Iterator[pa.Table]:
+        assert self.schema is not None
+        # Left to itself, Arrow would take a piece's texts for times wherever all of them look like one.
+        fixed = {one.name: one.type for one in self.schema if _cannot_widen(one.type)} | dict(self.column_types)
+        for data in self._lines(part, self.piece_bytes(need, block_bytes)):
+            table = self._parse(part.file, data, fixed)
+            schema = _unified(part.file, self.schema, table.schema)
+            if not all(_is_cast_exact(one.type, schema.field(one.name).type) for one in table.schema):
+                table = self._parse(part.file, data, dict(zip(schema.names, schema.types, strict=True)))
+            if len(table) and not schema:
+                raise BadFileError(part.file.path, "its objects have no fields.")
+            yield tables.conform(table, schema)
+
+    def _lines(self, part: Part, size_bytes: int) -> Iterator[bytes]:
+        if part.stop is not None or self._has_lines(part.file):
+            yield from self.pieces(part, size_bytes)
+            return
+        rows = iter(_documents(part.file, b"".join(self.pieces(part, 2**24)).decode()))
+        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            yield "\n".join(map(json.dumps, some)).encode()
+
+    def _parse(self, file: File, data: bytes, kinds: Mapping[str, pa.DataType]) -> pa.Table:
+        if not data or data.isspace():
+            return tables.EMPTY
+        reading = arrow.ReadOptions(use_threads=False, block_size=len(data) + 1)
+        parsing = arrow.ParseOptions(pa.schema(kinds.items()), True, self.other_fields)
+        try:
+            table = arrow.read_json(pa.BufferReader(data), reading, parsing)
+        except ARROW_ERRORS as error:
+            raise BadFileError(file.path, _explained(str(error), data)) from None
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if name not in self.column_types and _may_be_rounded(column):
+                for found in re.finditer(rb"[:,[]\s*(-?[0-9]{16,})\s*[],}]", data):
+                    if float(number := int(found[1])) != number and _holds(column, float(number)):
+                        raise BadFileError(
+                            file.path,
+                            f"the column {name!r} has the integer {number}, which would be rounded to a float. Give "
+                            f'its type, as in column_types={{{name!r}: "uint64"}}. {_BY_HAND}',
+                        )
+        return table
+
+
+def _documents(file: File, text: str) -> list[Any]:
+    """The rows of arrays and objects that follow one another."""
+    rows, decoder, at = [], json.JSONDecoder(), 0
+    while found := re.compile(r"\S").search(text, at):
+        try:
+            value, at = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise BadFileError(file.path, f"it is not valid JSON: {error}.") from None
+        rows += value if isinstance(value, list) else [value]
+    for row in rows:
+        if not isinstance(row, dict):
+            raise BadFileError(file.path, f"each row must be an object, but one is {row!r:.80}. {_BY_HAND}")
+    return rows
+
+
+def _explained(message: str, data: bytes) -> str:
+    if found := re.search(r"Column\(/(.+)\) changed from (\w+) to (\w+)", message):
+        return f"the column {found[1]!r} has values of two types, {found[2]} and {found[3]}. {_BY_HAND}"
+    if "timestamp" in message:
+        return f'{message}. A column began with times, and has other text. Pass column_types={{NAME: "string"}}.'
+    lines = [line for line in data.splitlines() if line.strip()]
+    row = re.search(r"in row (\d+)", message)
+    return f"{message}, near {lines[min(int(row[1]), len(lines) - 1)].decode()!r:.100}." if row else f"{message}."
+
+
+def _leaves(column: Any) -> list[Any]:
+    if types.is_struct(column.type):
+        return [leaf for child in column.flatten() for leaf in _leaves(child)]
+    return _leaves(pc.list_flatten(column)) if types.is_list(column.type) else [column]
+
+
+def _floats(column: Any) -> list[Any]:
+    return [leaf for leaf in _leaves(column) if types.is_float64(leaf.type)]
+
+
+def _may_be_rounded(column: Any) -> bool:
+    return any((pc.max(pc.abs(leaf)).as_py() or 0) >= 2**53 for leaf in _floats(column))
+
+
+def _holds(column: Any, number: float) -> bool:
+    return any(pc.any(pc.equal(leaf, number)).as_py() for leaf in _floats(column))
+
+
+def _cannot_widen(kind: pa.DataType) -> bool:
+    return bool(types.is_string(kind) or types.is_float64(kind) or types.is_boolean(kind))
+
+
+def _is_cast_exact(found: pa.DataType, wanted: pa.DataType) -> bool:
+    return bool(found == wanted or types.is_null(found) or types.is_integer(found))
+
+
+def _widest(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    if types.is_list(one) and types.is_list(other):
+        inner = _widest(one.value_type, other.value_type)
+        return None if inner is None else pa.list_(inner)
+    if types.is_struct(one) and types.is_struct(other):
+        kinds = {field.name: field.type for field in one}
+        kinds |= {field.name: _widest(kinds.get(field.name, field.type), field.type) for field in other}
+        return None if any(kind is None for kind in kinds.values()) else pa.struct(kinds.items())
+    if {one, other} == {pa.string(), pa.timestamp("s")}:
+        return pa.string()
+    return tables.promoted(one, other)
+
+
+def _unified(file: File, known: pa.Schema, found: pa.Schema, is_sample: bool = False) -> pa.Schema:
+    kinds = dict(zip(known.names, known.types, strict=True))
+    for name, kind in zip(found.names, found.types, strict=True):
+        before = kinds.get(name, kind)
+        if (widest := _widest(before, kind)) is None:
+            raise BadFileError(file.path, f"the column {name!r} is {kind} here, but {before} elsewhere. {_BY_HAND}")
+        if not is_sample and types.is_timestamp(before) and widest != before and name in known.names:
+            raise BadFileError(
+                file.path,
+                f'the column {name!r} began with times, and has other text. Pass column_types={{{name!r}: "string"}}.',
+            )
+        kinds[name] = widest
+    return pa.schema(kinds.items())

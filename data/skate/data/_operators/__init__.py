@@ -1,0 +1,1 @@
+"""The sources that rearrange or combine the rows of other plans."""
