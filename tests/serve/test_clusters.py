@@ -34,6 +34,9 @@ class Probe:
     def where(self):
         return skate.get_runtime_context().get_node_id(), os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES")
 
+    def echo(self, value):
+        return value
+
     def count(self, limit):
         yield from range(limit)
 
@@ -87,6 +90,7 @@ def test_composing_updating_and_replacing_work_on_either_engine(cluster, stoppin
         handle = serve.run(Probe.bind("new"), logging_config=QUIET)
         assert load.go_on() == {"new"}
     assert list(load.statuses) == [200]
+    assert handle.echo.remote(handle.echo.remote(bytes(2**21))).result() == bytes(2**21)
     _, pid, _ = skate.get(skate.remote(lambda: handle.where.remote().result()).remote())
     skate.kill(skate.get_actor(next(name for name in actor_names() if name.startswith("default/")), "serve"))
     until(lambda: is_gone(pid))
@@ -112,6 +116,7 @@ class TestTwoNodes:
         assert list(handle.options(stream=True).count.remote(5000)) == list(range(5000))
         urls, body = serve.status().urls, os.urandom(2**23)
         assert list(urls) == [node.node_id for node in nodes.list_all_nodes()]
+        assert handle.echo.remote(body).result() == body
         for url in urls.values():
             assert httpx.post(url, content=body).content == body + hashlib.sha256(body).hexdigest().encode()
             with connect(url.replace("http", "ws")) as socket:

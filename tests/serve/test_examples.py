@@ -2,23 +2,12 @@
 
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-import sandbox
-
-ROOT = Path(__file__).parents[2]
+from support import downloaded, output_of
 
 needs_wrk = pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
-
-
-def output_of(script, *arguments):
-    result = subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_the_classifier_names_each_species():
@@ -34,18 +23,11 @@ def test_the_torch_model_answers_in_batches_and_refuses_a_bad_image():
 
 @pytest.mark.timeout(600)
 def test_the_language_model_answers():
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.safetensors", "*.json"])
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")
+    folder = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert "Paris" in output_of("examples/serve_text_stream.py", folder)
 
 
 @needs_wrk
-def test_the_benchmark_compares_with_uvicorn():
-    if obstacle := sandbox.obstacle():
-        pytest.skip(obstacle)
+def test_the_benchmark_compares_with_uvicorn(sandboxed):
     table = output_of("benchmarks/serve.py", "overhead", "--rounds=1", "--seconds=1")
     assert len(re.findall(r"at once: .*\| +[\d,.]+ \| +[\d,.]+ \| +[\d.]+x \|", table)) == 6

@@ -6,7 +6,9 @@ import os
 import threading
 
 import numpy as np
+import psutil
 import pytest
+from starlette.requests import Request
 
 import skate
 from serve.harness import fetch
@@ -102,6 +104,52 @@ def test_refs_inside_values_cross_and_are_freed(tool):
     assert free() < before
     del inner
     until(lambda: gc.collect() >= 0 and tool.remote(gc.collect).result() >= 0 and free() == before)
+
+
+def test_large_values_cross_through_the_store_and_are_freed_even_if_sent_back(url, notes, later):
+    def free():
+        return skate.available_resources()["object_store_memory"]
+
+    @serve.deployment(max_ongoing_requests=1)
+    async def double(value):
+        if isinstance(value, Request):
+            notes.add("began")
+            return await notes.arrival("go")
+        return value * 2
+
+    handle, before = serve.run(double.bind()), free()
+    occupant = later(fetch)
+    notes.wait("began")
+    response = handle.remote(handle.remote(np.ones(2**20)))
+    until(lambda: free() < before)
+    with pytest.raises(TimeoutError):  # meanwhile the full replica sends it back
+        response.result(timeout_s=0.5)
+    notes.add("go")
+    assert occupant.result()[0] == 200
+    response.result()[0] = 0
+    assert response.result().sum() == 4 * (2**20 - 1)
+    del response
+    until(lambda: gc.collect() >= 0 and free() >= before)
+
+
+def test_a_leaving_replica_stays_until_its_result_has_been_handed_over(url, notes):
+    class Ponderous:
+        """The replica's loop pickles it for the store, and then another thread copies it for the caller."""
+
+        def __reduce__(self):
+            if threading.current_thread().name != "skate-serve-replica":
+                notes.add("copying")
+                notes.wait("go")
+            return Ponderous, ()
+
+    handle = serve.run(Tool.bind())
+    response = handle.remote(lambda: [bytes(2**21), Ponderous()])
+    (pid,) = notes.wait("copying")
+    serve.run(Tool.bind())
+    with pytest.raises(psutil.TimeoutExpired):
+        psutil.Process(int(pid)).wait(1)
+    notes.add("go")
+    assert len(response.result()[0]) == 2**21
 
 
 def test_an_exception_keeps_its_class_fields_and_traceback(tool):

@@ -75,6 +75,8 @@ def test_misuse_names_the_remedy():
     ]:
         with pytest.raises(TypeError, match=remedy):
             attempt()
+    with pytest.raises(NotImplementedError, match="gRPC"):
+        serve.start(grpc_options={"port": 9000})
     assert serve.status().applications == {}
 
 

@@ -21,7 +21,7 @@ from skate.serve._parsing import check_name, check_route_prefix, parse, suggest
 from skate.serve._records import Release, Snapshot
 from skate.serve._release import Draft
 from skate.serve._routing import client
-from skate.serve.config import HTTPOptions, ProxyLocation
+from skate.serve.config import HTTPOptions, ProxyLocation, gRPCOptions
 from skate.serve.exceptions import RayServeException
 from skate.serve.handle import DeploymentHandle
 from skate.serve.schema import LoggingConfig, ServeStatus
@@ -52,7 +52,7 @@ def start(
 ) -> None:
     """Start Serve with these options. `run` does so with the defaults. It always lasts as long as its cluster."""
     if grpc_options:
-        raise NotImplementedError("Skate does not support Serve's gRPC ingress. Use HTTP, or a handle.")
+        gRPCOptions()  # which refuses
     given = msgspec.structs.asdict(http_options) if isinstance(http_options, HTTPOptions) else http_options or {}
     if isinstance(given, Mapping) and (proxy_location or given.get("location", "") in _NO_PROXY):
         given = {**given, "location": proxy_location or ProxyLocation.Disabled}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import msgspec
 
@@ -49,3 +49,8 @@ class HTTPOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[int, msgspec.Meta(ge=0)] = 2**30
     max_header_bytes: PositiveCount = 2**16
     forwarded_allow_ips: str = "127.0.0.1,::1"
+
+
+def gRPCOptions(*args: object, **kwargs: object) -> NoReturn:
+    """It can be imported, as programs for Ray do, but not used."""
+    raise NotImplementedError("Skate does not support Serve's gRPC ingress. Use HTTP, or a handle.")

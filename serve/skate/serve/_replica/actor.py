@@ -103,8 +103,12 @@ class Replica:
         self._loop.call_soon_threadsafe(self._intake.parcels.put, token, refs[0])
 
     @skate.method(concurrency_group="collect")
-    def claim(self, token: bytes) -> Any:
-        return skate.get(run_on(self._loop, self._intake.parcels.take(token)))
+    def claim(self, token: bytes) -> tuple[Any, None]:
+        """Return the value, and a receipt that can be awaited without loading it."""
+        return skate.get(run_on(self._loop, self._intake.parcels.claim(token))), None
+
+    def settle(self, token: bytes) -> None:
+        self._loop.call_soon_threadsafe(self._intake.parcels.drop, token)
 
     def _leave(self) -> None:
         self.drain()

@@ -59,6 +59,10 @@ class Exchange:
         finally:
             self.session.intake.release(self)
 
+    def send_back(self) -> None:
+        """It has not begun, and never will here."""
+        self.session.send(frames.Returned(self.id))
+
     def cancel(self) -> None:
         """Nobody is listening any more. What goes on after a complete reply, such as a background task, is left."""
         if self.is_answered or self.is_cancelled:

@@ -80,8 +80,7 @@ class Intake:
     def admit(self, exchange: Exchange) -> None:
         is_full = self.running >= self.capacity
         if self.is_draining or (is_full and not exchange.opening.patience_s):
-            exchange.session.send(frames.Returned(exchange.id))
-            return
+            return exchange.send_back()
         exchange.session.exchanges[exchange.id] = exchange
         self.load[0] += 1
         if is_full:
@@ -115,6 +114,7 @@ class Intake:
         await _until(lambda: not self.running, timeout_s)
         if not self.running:
             await _until(lambda: not (self.sessions or self.parcels), _FAREWELL_S)
+            await _until(lambda: not self.parcels.claimed, timeout_s)
 
     def _fill(self) -> None:
         while self._waiting and self.running < self.capacity:
@@ -127,7 +127,7 @@ class Intake:
         self._waiting.pop(exchange).cancel()
         del exchange.session.exchanges[exchange.id]
         self.load[0] -= 1
-        exchange.session.send(frames.Returned(exchange.id))
+        exchange.send_back()
 
     def _broadcast(self, frame: frames.Frame) -> None:
         for session in self.sessions:

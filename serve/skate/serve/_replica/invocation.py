@@ -9,6 +9,7 @@ from typing import Any
 
 from skate import ObjectRef, cloudpickle
 from skate.exceptions import RayError, RayTaskError
+from skate.serve._loops import spawn
 from skate.serve._replica.exchange import Exchange, describe
 from skate.serve._replica.servable import is_generator
 from skate.serve._routing import frames, values
@@ -23,6 +24,8 @@ class Parcels:
 
     def __init__(self) -> None:
         self._slots: dict[bytes, asyncio.Future[ObjectRef[Any]]] = {}
+        self.claimed: set[bytes] = set()
+        """The results that are being copied for their callers."""
 
     def __bool__(self) -> bool:
         return bool(self._slots)
@@ -30,13 +33,27 @@ class Parcels:
     def put(self, token: bytes, ref: ObjectRef[Any]) -> None:
         if not (slot := self._slot(token)).done():
             slot.set_result(ref)
-        asyncio.get_running_loop().call_later(_PARCEL_LIFETIME_S, self._slots.pop, token, None)
+        asyncio.get_running_loop().call_later(_PARCEL_LIFETIME_S, self.drop, token)
 
     async def take(self, token: bytes) -> ObjectRef[Any]:
         try:
             return await asyncio.wait_for(self._slot(token), _PARCEL_LIFETIME_S)
         finally:
-            self._slots.pop(token, None)
+            self.drop(token)
+
+    async def claim(self, token: bytes) -> ObjectRef[Any]:
+        ref = await self.take(token)
+        self.claimed.add(token)
+        return ref
+
+    def drop(self, token: bytes) -> None:
+        self._slots.pop(token, None)
+        self.claimed.discard(token)
+
+    async def refuse(self, token: bytes) -> None:
+        """It may be yet to arrive."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await self.take(token)
 
     def _slot(self, token: bytes) -> asyncio.Future[ObjectRef[Any]]:
         return self._slots.setdefault(token, asyncio.get_running_loop().create_future())
@@ -70,13 +87,18 @@ class InvocationExchange(Exchange):
             pickled = pickle.dumps(RayTaskError(name, text, RayError(repr(cause))))
         self.answer(frames.Failure(self.id, pickled))
 
+    def send_back(self) -> None:
+        super().send_back()
+        for token in filter(values.is_token, [self.opening.arguments, *(data for _, data in self.opening.inputs)]):
+            spawn(self.session.intake.parcels.refuse(values.token_for(token, self.id)))
+
     async def _unpack(self, data: bytes) -> Any:
-        return await values.unpack_async(
-            await self.session.intake.parcels.take(data) if values.is_token(data) else data
-        )
+        if values.is_token(data):
+            return await values.unpack_async(await self.session.intake.parcels.take(values.token_for(data, self.id)))
+        return values.unpack(data)
 
     def _pack(self, value: object) -> bytes:
-        if isinstance(packed := values.pack(value), bytes):
+        if isinstance(packed := values.pack(value, is_streamed=self.opening.is_stream), bytes):
             return packed
         self.session.intake.parcels.put(token := values.new_token(), packed)
         return token

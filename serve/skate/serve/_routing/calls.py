@@ -11,9 +11,10 @@ from collections import deque
 from collections.abc import Mapping
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from skate import ObjectRef
+from skate.exceptions import RayError
 from skate.serve._loops import spawn
 from skate.serve._records import Key
 from skate.serve._routing import frames, values
@@ -82,14 +83,14 @@ class Call(Request):
     def on_sent(self, peer: Peer) -> None:
         self._actor = peer.actor
         for token, ref in self._parcels.items():
-            peer.actor.deposit.remote(token, [ref])
+            peer.actor.deposit.remote(values.token_for(token, self.frame.id), [ref])
 
     def on_reply(self, frame: frames.Head | frames.Piece | frames.Failure) -> None:
         if isinstance(frame, frames.Failure):
             self._finish(frame.error)
             return
         if frame.data:
-            self.results.append(self._actor.claim.remote(frame.data) if values.is_token(frame.data) else frame.data)
+            self.results.append(self._claim(frame.data) if values.is_token(frame.data) else frame.data)
         if frame.more:
             self._wake()
         else:
@@ -97,6 +98,21 @@ class Call(Request):
 
     def fail(self, error: Exception) -> None:
         self._finish(error)
+
+    def _claim(self, token: bytes) -> Packed:
+        """The replica copies the value, since on Ray its own object would die with it. It stays until that is done."""
+        actor = self._actor
+        value, receipt = actor.claim.options(num_returns=2).remote(token)
+
+        async def settle() -> None:
+            with contextlib.suppress(RayError):
+                try:
+                    await receipt
+                finally:
+                    actor.settle.remote(token)
+
+        spawn(settle())
+        return cast(Packed, value)
 
     def _enclose(self, packed: Packed) -> bytes:
         if isinstance(packed, bytes):

@@ -1,8 +1,8 @@
 """The arguments and results of handles' calls.
 
 Most travel as pickles inside frames. One that holds a ref or an actor handle must pass through the core, which keeps
-count of those, and so must one that only the core can pickle. It is put in the object store, its frame carries a
-token, and an actor call hands over the ref.
+count of those, and so must one that only the core can pickle. A large one is copied less often that way. It is put in
+the object store, its frame carries a token, and an actor call hands over the ref.
 """
 
 from __future__ import annotations
@@ -19,6 +19,14 @@ from skate.actor import ActorHandle
 Packed = bytes | skate.ObjectRef[Any]
 
 _TOKEN_START = b"@"
+_INLINE_BYTES = 2**20
+
+
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _INLINE_BYTES:
+            raise pickle.PicklingError
+        return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -28,8 +36,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def pack(value: object) -> Packed:
-    file = io.BytesIO()
+def pack(value: object, *, is_streamed: bool = False) -> Packed:
+    """An item of a stream stays in its frame however large it is, so that the stream's window counts its size."""
+    file = io.BytesIO() if is_streamed else _SmallFile()
     try:
         _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     except Exception:
@@ -49,6 +58,11 @@ async def unpack_async(packed: Packed) -> Any:
 
 def new_token() -> bytes:
     return _TOKEN_START + uuid.uuid4().bytes
+
+
+def token_for(token: bytes, exchange: int) -> bytes:
+    """A request may come to one replica twice, and hands over its arguments each time."""
+    return b"%b/%d" % (token, exchange)
 
 
 def is_token(data: bytes) -> bool:
