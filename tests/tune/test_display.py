@@ -4,8 +4,6 @@ import json
 import math
 import os
 import re
-import shutil
-import subprocess
 import sys
 
 import pexpect
@@ -15,6 +13,7 @@ from jupyter_client import KernelManager
 
 from skate import tune
 from skate.tune._cli import tune as command
+from support import in_browser
 
 MARKUP = "</script><img src=x onerror=document.title=1><b>[red]\x1b[2J"
 PROGRAM = """
@@ -130,7 +129,6 @@ def test_the_report_explains_what_it_cannot_do(sweep, folder, tmp_path):
         assert result.exit_code and re.search(message, result.output), result.output
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="it needs Chromium")
 def test_the_page_draws_sorts_and_keeps_text_as_text(sweep, folder, tmp_path):
     sweep()
     report(folder)
@@ -148,16 +146,7 @@ def test_the_page_draws_sorts_and_keeps_text_as_text(sweep, folder, tmp_path):
     </script></body>"""
     before, _, after = (folder / "report.html").read_text().rpartition("</body>")
     (page := tmp_path / "probe.html").write_text(before + probe + after)
-    flags = (
-        "--headless --no-sandbox --disable-background-networking --disable-component-update --no-first-run --dump-dom"
-    )
-    browser = [
-        "chromium",
-        *flags.split(),
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={tmp_path}/profile",
-    ]
-    dom = subprocess.run([*browser, page.as_uri()], capture_output=True, text=True, timeout=100).stdout
+    dom = in_browser(page.as_uri(), tmp_path)
     seen = json.loads(re.search(r"<body>(.*?)\s*</body>", dom, re.DOTALL)[1])
     rising = "1 1 2 2 3 3 10 10"
     assert seen.pop("orders") == [f"{rising} nan nan"] * 2 + [" ".join([*rising.split()[::-1], "nan nan"])]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import skate
@@ -104,6 +105,27 @@ def test_ctrl_c_stops_cleanly_and_says_how_to_resume(tmp_path):
     (tmp_path / "hold").unlink()
     check_finished(tmp_path)
     assert [(x, first) for x, first, _ in starts(tmp_path) if x == 5] == [(5, 0), (5, 2)]
+
+
+def test_a_lost_cluster_fails_no_trial(start, fit, folder, caplog):
+    others = set(psutil.Process().children())
+    start()
+    (node,) = (child.pid for child in psutil.Process().children() if child not in others)
+
+    def trainable(config):
+        if tune.get_checkpoint():
+            return {"resumed": True}
+        tune.report({}, checkpoint=tune.Checkpoint.from_dict({}))
+        os.kill(node, signal.SIGKILL)
+        signal.pause()
+
+    with pytest.raises(skate.exceptions.NodeDiedError):
+        fit(trainable)
+    assert f"Tuner.restore('{folder}', trainable=trainable).fit()" in caplog.text
+    skate.shutdown()
+    start()
+    (result,) = tune.Tuner.restore(folder, trainable).fit()
+    assert (result.error, result.metrics["resumed"]) == (None, True)
 
 
 def test_importing_loads_nothing_heavy_and_rays_paths_lead_here(tmp_path):

@@ -278,6 +278,19 @@ def test_what_cannot_be_restored_is_refused(fit, folder, tmp_path):
         tune.ExperimentAnalysis(folder)
 
 
+@pytest.mark.parametrize("table", ["settings", "trials", "events", "checkpoints", "pickles"])
+def test_a_damaged_page_is_an_error_that_names_the_file(fit, folder, table):
+    fit(Sum, SPACE, stop={"training_iteration": 1})
+    with contextlib.closing(sqlite3.connect(folder / "experiment.db")) as database:
+        (page,) = database.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table]).fetchone()
+        (size,) = database.execute("PRAGMA page_size").fetchone()
+    with open(folder / "experiment.db", "r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(bytes(size))
+    with pytest.raises(tune.TuneError, match=r"experiment\.db: database disk image is malformed"):
+        tune.Tuner.restore(folder, Sum).fit()
+
+
 # Storage
 
 

@@ -46,8 +46,8 @@ CREATE TABLE pickles (name TEXT PRIMARY KEY, event INTEGER NOT NULL, data BLOB N
 class Database:
     """Changes gather until `commit`, so a crash leaves the file as it was at one of those."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self._connection, self._path = connection, path
         self._execute = connection.execute
         self.last_event: int = self._execute("SELECT coalesce(max(number), 0) FROM events").fetchone()[0]
 
@@ -56,7 +56,7 @@ class Database:
         """For a draft, which is flushed and renamed once it is whole."""
         connection = sqlite3.connect(path)
         connection.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
-        return Database(connection)
+        return Database(connection, path)
 
     @staticmethod
     def open(path: Path, *, to_write: bool = False) -> Database:
@@ -68,11 +68,11 @@ class Database:
                 connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
             else:
                 connection.execute("BEGIN")  # so that all reads see one moment of a running experiment
-            return Database(connection)
+            return Database(connection, path)
         except BaseException as error:
             connection.close()
             if isinstance(error, sqlite3.DatabaseError):
-                raise TuneError(f"Cannot read the experiment's records in {path}: {error}.") from None
+                raise _unreadable(path, error) from None
             raise
 
     @property
@@ -94,8 +94,15 @@ class Database:
             self._connection.backup(copy)
             copy.execute("PRAGMA journal_mode = DELETE")
 
+    def _select(self, query: str, *values: Any) -> Iterator[Any]:
+        """SQLite finds a damaged page only when it reads that page."""
+        try:
+            yield from self._execute(f"SELECT {query}", values)
+        except sqlite3.DatabaseError as error:
+            raise _unreadable(self._path, error) from None
+
     def settings(self) -> dict[str, Any]:
-        return {name: json.loads(value) for name, value in self._execute("SELECT name, value FROM settings")}
+        return {name: json.loads(value) for name, value in self._select("name, value FROM settings")}
 
     def put_settings(self, settings: Mapping[str, Any]) -> None:
         rows = [(name, to_json(value)) for name, value in settings.items()]
@@ -103,7 +110,7 @@ class Database:
 
     def pickles(self) -> dict[str, tuple[int, bytes]]:
         """Each with the number of the last event that it knows of."""
-        return {name: (event, data) for name, event, data in self._execute("SELECT name, event, data FROM pickles")}
+        return {name: (event, data) for name, event, data in self._select("name, event, data FROM pickles")}
 
     def put_pickle(self, name: str, data: bytes) -> None:
         self._execute("INSERT OR REPLACE INTO pickles VALUES (?, ?, ?)", (name, self.last_event, data))
@@ -124,7 +131,7 @@ class Database:
         self._execute("UPDATE trials SET config_pickle = ? WHERE id = ?", (data, trial.trial_id))
 
     def config_pickles(self) -> dict[str, bytes]:
-        return dict(self._execute("SELECT id, config_pickle FROM trials WHERE config_pickle IS NOT NULL"))
+        return dict(self._select("id, config_pickle FROM trials WHERE config_pickle IS NOT NULL"))
 
     def add_event(self, trial: Trial, kind: str, data: str | None = None) -> int:
         self.last_event += 1
@@ -138,7 +145,7 @@ class Database:
         self._connection.executemany("UPDATE events SET superseded = 1 WHERE number = ?", ((r.event,) for r in rows))
 
     def events_after(self, number: int) -> Iterator[tuple[int, str, str, str]]:
-        yield from self._execute("SELECT number, trial, kind, data FROM events WHERE number > ? ORDER BY 1", (number,))
+        return self._select("number, trial, kind, data FROM events WHERE number > ? ORDER BY 1", number)
 
     def put_checkpoint(self, trial: Trial, checkpoint: StoredCheckpoint) -> None:
         metrics = to_json({name: value for name, value in checkpoint.metrics.items() if name != "config"})
@@ -152,14 +159,14 @@ class Database:
         """Their configs and metrics are as JSON has them."""
         trainable, trials = self.settings()["trainable"], {}
         columns = "id, name, folder, tag, parameters, status, failures, error, checkpoints_made"
-        for trial_id, *row in self._execute(f"SELECT {columns} FROM trials ORDER BY rowid"):
+        for trial_id, *row in self._select(f"{columns} FROM trials ORDER BY rowid"):
             trial = trials[trial_id] = Trial(trainable, trial_id, {}, folder)
             trial._name, trial._dirname, trial.experiment_tag, parameters, trial.status = row[:5]
             trial.num_failures, error, trial._checkpoints_made = row[5:]
             trial.evaluated_params, trial.error = json.loads(parameters), None if error is None else TuneError(error)
             check_folder_name("A trial's folder", trial._dirname)
-        query = "SELECT number, trial, kind, data FROM events WHERE NOT superseded ORDER BY number"
-        for number, trial_id, kind, data in self._execute(query):
+        query = "number, trial, kind, data FROM events WHERE NOT superseded ORDER BY number"
+        for number, trial_id, kind, data in self._select(query):
             trial = trials[trial_id]
             if kind == REPORTED:
                 trial._rows.append(Row(number, data, trial._reported_config_text))
@@ -172,7 +179,7 @@ class Database:
             if trial._rows:
                 trial.last_result = json.loads(trial._rows[-1].line)
                 trial.last_result["done"] |= trial.status == Trial.TERMINATED
-        for trial_id, name, event, metrics in self._execute("SELECT * FROM checkpoints ORDER BY event, rowid"):
+        for trial_id, name, event, metrics in self._select("* FROM checkpoints ORDER BY event, rowid"):
             check_folder_name("A checkpoint's name", name)
             trials[trial_id]._checkpoints.append(StoredCheckpoint(name, event, json.loads(metrics)))
         return list(trials.values())
@@ -180,6 +187,12 @@ class Database:
 
 def error_text(error: BaseException) -> str:
     return str(error) if isinstance(error, TuneError) else f"{type(error).__name__}: {error}"
+
+
+def _unreadable(path: Path, error: sqlite3.DatabaseError) -> TuneError:
+    return TuneError(
+        f"Cannot read the experiment's records in {path}: {error}. Result.from_path() reads one trial's own folder."
+    )
 
 
 def _storable(text: str) -> str:

@@ -15,6 +15,7 @@ import cloudpickle
 
 import skate
 import skate.util
+from skate.exceptions import RayError
 from skate.train._storage import Folder
 from skate.tune import registry
 from skate.tune._display import Display
@@ -88,6 +89,9 @@ class _Driver:
                 give_up_at = time.monotonic() + _LAST_CLEANUP_S
                 while self._processes.is_cleaning_up and time.monotonic() < give_up_at:
                     self._processes.collect(_TICK_S)
+        except RayError:
+            self._is_interrupted = True
+            raise
         finally:
             self._processes.kill_all()
             if self._is_interrupted:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import skate
-from skate.exceptions import ActorUnschedulableError, RayError, TaskUnschedulableError
+from skate.exceptions import ActorUnschedulableError, RayError, RayTaskError, TaskUnschedulableError
 from skate.train import Checkpoint, TrainContext
 from skate.train._checkpoint import folder_of
 from skate.train._delivery import pack
@@ -178,6 +178,8 @@ class Processes:
             remove_placement_group(process.group)
 
     def _failed(self, process: _Process, run: Run | None, error: RayError) -> None:
+        if not isinstance(error, RayTaskError):
+            skate.nodes()  # raises if the whole cluster is gone, which must not be recorded as the trial's failure
         if run is None or run.order is Order.END:
             if run is None or not run.has_failed:
                 logger.warning("A trial failed to clean up: %s", error)
