@@ -12,7 +12,7 @@ from matplotlib.image import imread
 
 from skate.rl import Algorithm
 from skate.rl._cli import rl
-from support import run_script
+from support import output_of, run_script
 
 ROOT = Path(__file__).parents[2]
 SKATE = (sys.executable, "-m", "skate")
@@ -111,7 +111,8 @@ def test_an_rllib_program_runs_unchanged_and_ends_without_stop(tmp_path):
         ray.init(num_cpus=2)
         tune.register_env("pole", create)
         config = PPOConfig().environment("pole").training(train_batch_size_per_learner=200, num_epochs=1)
-        algo = config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[8])).learners(num_learners=1).build_algo()
+        config.rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[8])).learners(num_learners=1)
+        algo = config.build_algo()
         print(algo.train()[ENV_RUNNER_RESULTS][NUM_ENV_STEPS_SAMPLED_LIFETIME], isinstance(algo, Algorithm))
         path = algo.save().checkpoint.path
         module = RLModule.from_checkpoint(f"{path}/learner_group/learner/rl_module/default_policy")
@@ -126,11 +127,6 @@ def test_an_rllib_program_runs_unchanged_and_ends_without_stop(tmp_path):
     assert result.stderr == ""
 
 
-def test_the_benchmark_runs_and_its_policy_passes():
-    import sandbox
-
-    if obstacle := sandbox.obstacle():
-        pytest.skip(obstacle)
-    line = [sys.executable, ROOT / "benchmarks/rl.py", "learning", "--case=ppo-cartpole", "--rounds=1"]
-    table = subprocess.check_output(line, text=True)
+def test_the_benchmark_runs_and_its_policy_passes(sandboxed):
+    table = output_of("benchmarks/rl.py", "learning", "--case=ppo-cartpole", "--rounds=1")
     assert re.search(r"\| PPO \| CartPole-v1 \| 475 \| Skate \| [\d,]+ \| [\d.]+ \|", table), table

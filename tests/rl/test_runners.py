@@ -1,11 +1,15 @@
 """Env runners as actors: their random streams, their weights, their errors and their deaths."""
 
+import gc
 import os
+import random
 import signal
 import time
 
+import gymnasium
 import numpy as np
 import pytest
+import torch
 
 import skate
 from rl import toys
@@ -33,10 +37,10 @@ def test_runners_are_processes_that_know_their_place_and_end_with_the_algorithm(
     algorithm = build("PPO", "closing", num_env_runners=2, num_envs_per_env_runner=2, train_batch_size=100)
     result = algorithm.train()
     assert (result["timesteps_total"], result["episodes_total"]) == (100, 20)
-    assert (
-        algorithm.env_runner_group.foreach_env(lambda env: (env.steps, env.context.num_workers)) == [[(25, 2)] * 2] * 2
-    )
-    assert len({os.getpid(), *(runners := pids(algorithm))}) == 3
+    copies = algorithm.env_runner_group.foreach_env(lambda env: (env.steps, env.context.num_workers))
+    assert copies == [[(25, 2)] * 2] * 2
+    runners = pids(algorithm)
+    assert len({os.getpid(), *runners}) == 3
     assert skate.available_resources()["CPU"] == 2
     algorithm.stop()
     assert len(list(tmp_path.glob("closed [12] [01]"))) == 4
@@ -44,8 +48,6 @@ def test_runners_are_processes_that_know_their_place_and_end_with_the_algorithm(
 
 
 def test_runners_end_when_the_algorithm_is_dropped():
-    import gc
-
     algorithm = toys.config("IMPALA", num_env_runners=1).build_algo()
     algorithm.train()
     [runner] = pids(algorithm)
@@ -56,8 +58,6 @@ def test_runners_end_when_the_algorithm_is_dropped():
 
 @pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
 def test_one_seed_gives_one_result_whichever_runner_is_faster(build, name):
-    import gymnasium
-
     def weights(slow_runner):
         def create(context):
             env = gymnasium.make("Pendulum-v1" if name == "SAC" else "CartPole-v1")
@@ -76,10 +76,6 @@ def test_no_random_stream_is_shared(build, seed):
     """Not even the global generators, which forked workers inherit, or those of a runner and its replacement."""
 
     def draws(runner):
-        import random
-
-        import torch
-
         own = torch.rand(1, generator=runner._generator, dtype=float).item()
         envs = [env.np_random.random() for env in runner.env.envs]
         return [own, *envs, random.random(), np.random.random(), torch.rand(1, dtype=float).item()]

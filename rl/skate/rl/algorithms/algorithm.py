@@ -54,11 +54,9 @@ class Algorithm(tune.Trainable):
     def __init__(self, config: AlgorithmConfig | Mapping[str, Any] | None = None, env: Any = None) -> None:
         self._resources = contextlib.ExitStack()
         self._is_stopped = False
-        if tune.get_context().get_trial_id() and isinstance(config, Mapping):
-            if (capped := _cap_fractions(config)) != config:
-                changed = {name: value for name, value in config.items() if value is not capped[name]}
-                logger.warning("This trial's config has %s, where 1 is the most. It trains with 1.", changed)
-            config = capped
+        if tune.get_context().get_trial_id() and isinstance(config, Mapping) and (capped := _capped(config)):
+            logger.warning("This trial trains with %s, since its config has more than that, which is the most.", capped)
+            config = {**config, **capped}
         try:
             super().__init__(self._as_config(config).environment(env).to_dict())
         except BaseException:
@@ -73,7 +71,7 @@ class Algorithm(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: Any) -> tune.PlacementGroupFactory:
-        return trial_request(cls._as_config(_cap_fractions(config) if isinstance(config, Mapping) else config))
+        return trial_request(cls._as_config({**config, **_capped(config)}))
 
     @classmethod
     def _as_config(cls, given: AlgorithmConfig | Mapping[str, Any] | None) -> AlgorithmConfig:
@@ -387,10 +385,10 @@ class Algorithm(tune.Trainable):
         self.stop()
 
 
-def _cap_fractions(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Population-based training multiplies values without knowing their ranges, and its trials must outlive that."""
-    fractions = {name: config[name] for name in ("gamma", "lambda", "lambda_", "tau") if name in config}
-    return {**config, **{name: 1.0 for name, value in fractions.items() if isinstance(value, float) and value > 1}}
+def _capped(config: Mapping[str, Any]) -> dict[str, float]:
+    """The fractions that are above 1. Population-based training multiplies values without knowing their ranges."""
+    values = {name: config.get(name) for name in ("gamma", "lambda", "lambda_", "tau")}
+    return {name: 1.0 for name, value in values.items() if isinstance(value, float) and value > 1}
 
 
 def _evaluation_result(tally: SampleTally) -> dict[str, Any]:
