@@ -8,7 +8,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 .PHONY: demo test test-ray lint format check clean
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/forecast_fleet.py $(ARGS)
+	$(BIN)/python examples/fleet_m3.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -38,7 +38,7 @@ $(VENV)/.skate: pyproject.toml
 	touch $@
 
 $(VENV)/.demo: $(VENV)/.skate examples/requirements.txt
-	$(PIP_INSTALL) --requirement examples/requirements.txt
+	$(PIP_INSTALL) --requirement examples/requirements.txt --editable '.[data,serve]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.skate examples/requirements.txt requirements-dev.txt $(wildcard tests/*/requirements.txt)

@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -75,6 +76,28 @@ def memory_below(pid: int) -> int:
         with contextlib.suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().pss
     return total
+
+
+class PeakMemory(threading.Thread):
+    """The most that a process and its descendants hold during the block, looked at once a second."""
+
+    def __init__(self, pid: int) -> None:
+        super().__init__()
+        self._process, self._ended, self.most_bytes = psutil.Process(pid), threading.Event(), 0
+
+    def __enter__(self) -> "PeakMemory":
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._ended.set()
+        self.join()
+
+    def run(self) -> None:
+        while not self._ended.is_set():
+            self._ended.wait(1)
+            size_bytes = self._process.memory_full_info().pss + memory_below(self._process.pid)
+            self.most_bytes = max(self.most_bytes, size_bytes)
 
 
 def rows(rounds: list[list[Figures]]) -> Iterator[list[str]]:

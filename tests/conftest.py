@@ -1,15 +1,20 @@
 import inspect
+import signal
 
 import cloudpickle
 import pytest
 from hypothesis import HealthCheck, settings
 
+import sandbox
 import skate
 from on_ray import RayCluster
 from skate.cluster_utils import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, which the programs that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +40,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+@pytest.fixture
+def sandboxed():
+    """For a test that runs something in the benchmarks' sandbox."""
+    if obstacle := sandbox.obstacle():
+        pytest.skip(obstacle)
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,17 @@
 """Helpers for tests on real processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
+import pytest
+
+ROOT = Path(__file__).parents[1]
 
 
 def until(condition, timeout=20):
@@ -34,3 +39,30 @@ def run_script(folder, source, *, env=None, command=(sys.executable,), timeout=1
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def output_of(script, *arguments):
+    """What an example or a benchmark prints. `script` is its path in the repository."""
+    result = subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def downloaded(model):
+    """The folder of a model from Hugging Face."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(model, allow_patterns=["*.safetensors", "*.json", "*.txt"])
+    except OSError as error:
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
+def in_browser(url, scratch):
+    """A page's HTML once its scripts have run, in headless Chromium. It can resolve no name."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    quiet = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+    options = ["--headless", "--no-sandbox", "--disable-gpu", *quiet.split(), f"--user-data-dir={scratch / 'browser'}"]
+    options += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--virtual-time-budget=5000"]
+    return subprocess.run([chromium, *options, "--dump-dom", url], capture_output=True, text=True, check=True).stdout

@@ -62,7 +62,19 @@ __all__ = [
     "wait",
 ]
 
-_MODULES = {"air", "cloudpickle", "cluster_utils", "data", "job_submission", "rl", "serve", "train", "tune", "util"}
+_MODULES = {
+    "air",
+    "cloudpickle",
+    "cluster_utils",
+    "data",
+    "fleet",
+    "job_submission",
+    "rl",
+    "serve",
+    "train",
+    "tune",
+    "util",
+}
 _HOMES = {"alias_ray": "skate._compat", "map": "skate._map"}
 
 if TYPE_CHECKING:

@@ -20,7 +20,14 @@ FORBIDDEN = {
     "_jobs": {"_http", "_node", "_head", "_worker"},
     "_http": {"_node", "_head", "_worker"},
 }
-BUILDS_ON = {"data": set(), "serve": set(), "train": set(), "tune": {"train"}, "rl": {"train", "tune"}}
+BUILDS_ON = {
+    "data": set(),
+    "serve": set(),
+    "train": set(),
+    "tune": {"train"},
+    "rl": {"train", "tune"},
+    "fleet": {"data", "serve"},
+}
 HEAVY = {"asyncio", "click", "joblib", "numpy", "pandas", "psutil", "pyarrow", "pynvml", "ray", "torch", "zmq"}
 
 

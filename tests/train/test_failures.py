@@ -1,6 +1,7 @@
 """Ranks raise, die and fall out of step."""
 
 import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -66,6 +67,22 @@ def test_the_cause_is_shown_even_if_a_peer_fails_before_it_is_raised(fit):
 def test_a_death_is_blamed_on_the_dead(fit, config):
     with pytest.raises(TrainingFailedError, match=r"Rank 2 of 3 .*was lost.*SIGKILL"):
         fit(lambda: take_steps(5, lambda step: (rank(), step) == (2, 2) and die()), 3, torch_config=config)
+
+
+def test_a_dead_ranks_loader_processes_neither_hide_its_death_nor_outlive_the_run(fit):
+    def loop():
+        model = prepare_model(torch.nn.Linear(2, 2))
+        for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(9, 2), num_workers=1)):
+            if step == 0:
+                train.report({"pids": gather([child.pid for child in multiprocessing.active_children()])})
+            elif rank() == 1:
+                die()
+            model(batch).sum().backward()
+
+    with pytest.raises(TrainingFailedError, match=r"Rank 1 of 2 .*was lost") as caught:
+        fit(loop)
+    (first,), (second,) = caught.value.result.metrics["pids"]
+    until(lambda: is_gone(first) and is_gone(second))
 
 
 def test_an_exit_is_a_failure_only_with_a_code(fit):

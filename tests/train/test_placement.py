@@ -1,6 +1,8 @@
 """Where ranks run: on declared GPUs, inside other work, and on nodes that come and go."""
 
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -156,6 +158,35 @@ def test_a_range_of_workers_shrinks_when_a_node_dies_and_grows_when_one_joins(fi
             result = fit(lambda: descend(5), (1, 2), **options)
     assert column(result, "epoch") == [0, 1, 2, 3, 4]
     assert column(result, "workers") == [2, 1, 1, 2, 2]
+
+
+DRIVER = """
+import os, sys
+import skate
+from skate import train
+
+class Die(train.UserCallback):
+    def after_report(self, run_context, metrics, checkpoint):
+        os.kill(os.getpid(), 9)
+
+def loop():
+    train.report({}, train.Checkpoint.from_dict({"epoch": 7}))
+
+skate.init(sys.argv[1])
+run = train.RunConfig("run", sys.argv[2], callbacks=[Die()])
+train.torch.TorchTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2), run_config=run).fit()
+"""
+
+
+def loop():
+    return train.get_checkpoint().to_dict()
+
+
+def test_a_killed_driver_leaves_a_started_cluster_free_for_its_run_to_resume(fit, tmp_path):
+    with Cluster(initialize_head=True, head_node_args={"num_cpus": 2}) as nodes:
+        assert subprocess.run([sys.executable, "-c", DRIVER, nodes.address, tmp_path]).returncode == -9
+        with skate.init(nodes.address):
+            assert fit(loop).return_value == {"epoch": 7}
 
 
 def test_ranks_are_numbered_node_by_node(fit):

@@ -1,22 +1,11 @@
 """The examples, the benchmark and programs written for Ray run as a user would run them."""
 
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import sandbox
-from support import run_script
-
-ROOT = Path(__file__).parents[2]
-
-
-def output_of(*command):
-    result = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+from support import output_of, run_script
 
 
 @pytest.mark.parametrize(
@@ -32,9 +21,7 @@ def test_the_example_learns_the_digits(example, accuracies):
     assert all(least <= float(each) <= most for each, (least, most) in zip(found, accuracies, strict=True)), output
 
 
-def test_the_benchmark_measures_every_side():
-    if obstacle := sandbox.obstacle():
-        pytest.skip(obstacle)
+def test_the_benchmark_measures_every_side(sandboxed):
     table = output_of("benchmarks/train.py", "--rounds=1", "--steps=2")
     assert len(re.findall(r"^\| \w.*\dx \|$", table, re.MULTILINE)) == 3
 
@@ -101,10 +88,10 @@ def test_star_imports_hide_no_library():
     assert not set(names) & {"torch", "transformers", "lightning"}
 
 
-def test_the_driver_needs_no_torch():
+def test_the_driver_needs_no_torch(tmp_path):
     modules = "skate.train, skate.train.torch, skate.air, skate.util.sgd"
-    loaded = output_of("-c", f"import sys, {modules}; from skate.train import *; print(*sys.modules)").split()
-    assert not set(loaded) & {"torch", "numpy", "pandas", "pyarrow", "rich", "skate.tune"}
+    loaded = run_script(tmp_path, f"import sys, {modules}; from skate.train import *; print(*sys.modules)").stdout
+    assert not set(loaded.split()) & {"torch", "numpy", "pandas", "pyarrow", "rich", "skate.tune"}
 
 
 def test_without_torch_the_error_gives_the_install_command(tmp_path):

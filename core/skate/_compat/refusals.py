@@ -26,6 +26,7 @@ REFUSED = {
     "autoscaler": "the autoscaler or the cluster launcher. Start the machines yourself",
     "cross_language": "calls to Java or C++. Wrap the other program in a Python task",
     "dag": _GRAPHS,
+    "data.llm": "Ray Data's LLM wrappers. Call the model's own engine in map_batches",
     "experimental.channel": _GRAPHS,
     "experimental.collective": _COLLECTIVES,
     "experimental.compiled_dag_ref": _GRAPHS,

@@ -53,6 +53,8 @@ class Definitions:
     def _define(self, code: Code) -> _Definition:
         if not isinstance(code.cache, _Definition) or code.cache.owner is not self:
             packed = self._values.pack(code.target, code.name, code.name)
-            is_plain = type(packed) is bytes
-            code.cache = self._shared(code.name, packed) if is_plain else _Definition(self, code.name, packed)
+            if isinstance(packed, bytes):
+                code.cache = self._shared(code.name, packed)
+            else:
+                code.cache = _Definition(self, code.name, packed)
         return code.cache

@@ -98,7 +98,7 @@ def native_group(id: bytes, bundles: list[dict[str, float]] | None = None) -> An
 
 def _called(routine: Routine) -> dict[str, Any]:
     options = routine.options
-    called = {"name": routine.name, "num_returns": routine.returns}
+    called: dict[str, Any] = {"name": routine.name, "num_returns": routine.returns}
     if options.retry_exceptions:
         called["retry_exceptions"] = [Retryable]
     if options._generator_backpressure_num_objects > 0:

@@ -69,7 +69,7 @@ def actor_shell(load: Loader, name: str, definition: Packed, interface: bytes, i
 def interface_of(handle: Any) -> bytes | None:
     """None for an actor that is not Skate's."""
     parameters = handle._ray_method_signatures.get("skate_interface")
-    return parameters[0].default if parameters else None  # type: ignore[no-any-return]
+    return parameters[0].default if parameters else None
 
 
 def _named(shell: Any, name: str) -> Any:

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from skate._engine import Args, Kwargs
 from skate._refs import ObjectRef
@@ -58,7 +58,7 @@ def as_generator(name: str, items: Any) -> Generator[Any, None, None]:
 
 def as_async_generator(name: str, items: Any) -> AsyncGenerator[Any, None]:
     """The items of a streaming call, on an event loop."""
-    return items if inspect.isasyncgen(items) else _in_turns(name, items)
+    return cast(AsyncGenerator[Any, None], items) if inspect.isasyncgen(items) else _in_turns(name, items)
 
 
 async def gathered(items: AsyncIterator[Any]) -> Generator[Any, None, None]:

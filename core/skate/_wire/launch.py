@@ -128,6 +128,6 @@ FromServer: TypeAlias = Serving | Spawned | Exited
 
 PRELOADABLE = (
     *("numpy", "pandas", "pyarrow", "scipy.stats", "sklearn", "torch", "torch._dynamo", "asyncio"),
-    "skate.tune._runner",
+    *("skate.data.dataset", "skate.fleet.models", "skate.tune._runner", "statsforecast.models"),
 )
 """Modules that a fork server may import for its workers. None of them computes, or opens a device, on import."""

@@ -20,11 +20,12 @@ from skate._processes import libc
 from skate._wire import messages as m
 from skate._wire.framing import Decoder
 from skate._wire.launch import TICKET_BYTES, WorkerDescriptors
+from skate._wire.tracebacks import format_traceback
 from skate._worker import output
 from skate._worker.actors import ActorHost
 from skate._worker.calls import Calls
 from skate._worker.engine import WorkerEngine
-from skate._worker.failures import SetupError, format_traceback
+from skate._worker.failures import SetupError
 from skate._worker.running import Running
 
 _INTERRUPT_AGAIN_S = 0.05

@@ -388,7 +388,7 @@ class Dataset(_Iterating, _Summarising):
 
     def write_csv(self, path: Any, *, compression: str | None = None, **options: Any) -> None:
         """It also takes `delimiter` and `include_header`, or the `write_options` of `pyarrow.csv`."""
-        own = {name: options.pop(name) for name in ("delimiter", "include_header", "write_options") if name in options}
+        own = {name: options.pop(name) for name in encoders.CSV_OPTIONS if name in options}
         self._write("write_csv", path, "csv", functools.partial(encoders.write_csv, own), compression, **options)
 
     def write_json(self, path: Any, *, compression: str | None = None, **options: Any) -> None:

@@ -6,7 +6,7 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -148,7 +148,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 def _parse(text: str) -> Expr:
     """Read a condition in Python's syntax, where names are columns. None of it is run as code."""
     try:
-        return _from_syntax(ast.parse(text.strip(), mode="eval").body)
+        return cast(Expr, _from_syntax(ast.parse(text.strip(), mode="eval").body))
     except (SyntaxError, KeyError, ValueError):
         raise ValueError(
             f"Cannot read the expression {text!r}. It may have columns' names, constants, arithmetic, comparisons, "

@@ -7,7 +7,7 @@ import copy
 import itertools
 import math
 import random
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,7 +95,7 @@ class Run:
             caller = Caller(here.get_assigned_resources(), skate.available_resources().get("CPU", 0), least_width)
             if (group := get_current_placement_group()) and here.should_capture_child_tasks_in_placement_group:
                 self._spare_bundles = group.bundle_specs[1:]
-        self._new_ledger = lambda: Ledger(skate.cluster_resources(), demands, caller)
+        self._new_ledger: Callable[[], Ledger] = lambda: Ledger(skate.cluster_resources(), demands, caller)
         self._ledger = self._new_ledger()
         self._progress = Progress(self.stages) if context.enable_progress_bars and not caller else None
 

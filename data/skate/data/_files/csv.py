@@ -173,16 +173,16 @@ class CSV(LineFormat):
         names, parsing, converting = _cell_names(layout), copy.copy(self.parsing), copy.copy(self.converting)
         # Arrow lets an open quote swallow all the rest. It would swallow this row too, which is otherwise invalid.
         end, seen, bad = layout.delimiter * len(names) + _END, [], []
+        own = self.parsing.invalid_row_handler
 
         def on_invalid(row: Any) -> str:
             if row.text == end:
                 seen.append(row)
             elif row.text.rstrip().endswith(end):
                 pass
-            elif row.text.strip(f'{layout.delimiter} \t"\x1a'):
-                if self.parsing.invalid_row_handler is None or self.parsing.invalid_row_handler(row) != "skip":
-                    bad.append(row)
-                    return "error"
+            elif row.text.strip(f'{layout.delimiter} \t"\x1a') and not (own and own(row) == "skip"):
+                bad.append(row)
+                return "error"
             return "skip"
 
         parsing.delimiter, parsing.newlines_in_values, parsing.invalid_row_handler = layout.delimiter, True, on_invalid
@@ -220,10 +220,11 @@ class CSV(LineFormat):
         if _may_be_ids(cells) and _any_match(cells, _ID):
             return None
         cells = self._without_nulls(cells)
-        for attempt in (lambda: cells, lambda: self._without_nulls(pc.utf8_trim_whitespace(cells))):
+        for trims in (False, True):
+            texts = self._without_nulls(pc.utf8_trim_whitespace(cells)) if trims else cells
             for target in dict.fromkeys([kind, pa.float64()]):
                 with contextlib.suppress(pa.ArrowInvalid):
-                    numbers = (texts := attempt()).cast(target)
+                    numbers = texts.cast(target)
                     is_large = types.is_floating(target) and (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**53
                     return None if is_large and _any_match(texts, _LONG_INTEGER) else numbers
         return None

@@ -22,6 +22,7 @@ from skate.data import _columns as columns
 from skate.data import _tables as tables
 from skate.data._extensions import holds_objects
 
+CSV_OPTIONS: tuple[str, ...] = ("delimiter", "include_header", "write_options")
 PARQUET_OPTIONS = [*inspect.signature(pq.write_table).parameters][2:-1]
 PARQUET_OPTIONS.remove("filesystem")
 

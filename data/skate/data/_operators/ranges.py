@@ -65,7 +65,7 @@ def sample_keys(
 def _sample(keys: Keys, key_schema: pa.Schema, share: float, chunk: Chunk) -> Iterator[Chunk]:
     rows = len(chunk.table)
     chosen = np.random.default_rng(rows).choice(rows, min(rows, math.ceil(rows * share)), replace=False)
-    present = [name for name in keys.names if name in chunk.table.column_names] or [0]
+    present = [name for name in keys.names if name in chunk.table.column_names] or chunk.table.column_names[:1]
     yield Chunk(keys.of(conform(chunk.table.select(present).take(chosen), key_schema)))
 
 

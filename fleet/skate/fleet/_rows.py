@@ -1,0 +1,168 @@
+"""Turns blocks of a long table into keys, times and numbers. Tasks do this for a fit, and the caller for a forecast."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from skate.fleet import _cells as cells
+from skate.fleet._errors import DataError
+from skate.fleet._grid import Times
+from skate.fleet._settings import SEPARATOR, Layout
+from skate.fleet.models import Values
+
+
+class Survey(NamedTuple):
+    """What one block shows of how its table is written."""
+
+    dates: cells.Verdict
+    numbers: cells.Verdict
+    id_types: tuple[str, ...]
+    time_type: Any
+
+
+class Rows(NamedTuple):
+    """One series' rows, in order of time."""
+
+    key: str
+    wall: Times
+    offset: Times
+    values: Values
+    """A column for each of the layout's numbers."""
+
+
+def tidy(table: pa.Table, layout: Layout, trims_ids: bool) -> pa.Table:
+    """The layout's columns in plain types, with null for empty text, and without blank rows."""
+    columns = {}
+    for name in layout.columns:
+        column = table[name]
+        if types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        is_pattern = name == layout.time and layout.date_format and types.is_integer(column.type)
+        if is_pattern or str(column.type) in ("large_string", "string_view", "null"):
+            column = column.cast(pa.string())
+        if cells.is_text(column):
+            column = pc.utf8_trim_whitespace(column) if trims_ids or name not in layout.ids else column
+            column = pc.if_else(pc.equal(column, ""), None, column)
+        elif types.is_floating(column.type):
+            column = pc.if_else(pc.is_nan(column), None, column)
+        columns[name] = column
+    table = pa.table(columns)
+    if all(column.null_count for column in table.columns):
+        table = table.filter(np.any([column.is_valid().to_numpy() for column in table.columns], axis=0))
+    for name in (*layout.ids, layout.time):
+        if table[name].null_count:
+            (row,) = table.filter(table[name].is_null())[:1].to_pylist()
+            raise DataError(f"The row {row!r:.200} has no {name!r}. Fill it in, or remove the row.")
+    return table
+
+
+def survey(table: pa.Table, layout: Layout) -> Survey:
+    times = table[layout.time]
+    return Survey(
+        cells.try_dates(times, layout.date_format) if cells.is_text(times) else {},
+        cells.merge(cells.try_numbers(name, table[name]) for name in layout.numbers if cells.is_text(table[name])),
+        tuple(str(table[name].type) for name in layout.ids),
+        times.type,
+    )
+
+
+def settle(layout: Layout, surveys: Iterable[Survey], usual_decimal: str | None) -> Layout:
+    """The layout with the one way of writing dates and numbers that suits every block."""
+    dates, numbers, *_ = zip(*surveys, strict=True)
+    verdict = cells.merge(dates)
+    return msgspec.structs.replace(
+        layout,
+        date_format=cells.choose_date_format(layout.time, verdict) if verdict else None,
+        decimal=cells.choose_decimal(cells.merge(numbers), layout.decimal, usual_decimal),
+    )
+
+
+def has_dates(layout: Layout, time_type: Any) -> bool:
+    return layout.date_format != cells.STEPS if layout.date_format else bool(types.is_temporal(time_type))
+
+
+def parse(table: pa.Table, layout: Layout) -> pa.Table:
+    """The columns key, wall and offset, and then the numbers. An offset is null where the table gives none."""
+    wall, offset = _times(table[layout.time], layout)
+    return pa.table(
+        {
+            "key": keys(table, layout),
+            "wall": wall,
+            "offset": pa.nulls(len(table), pa.int64()) if offset is None else offset,
+            **{f"number {at}": _numbers(name, table[name], layout) for at, name in enumerate(layout.numbers)},
+        }
+    )
+
+
+def keys(table: pa.Table, layout: Layout) -> Any:
+    texts = []
+    for name in layout.ids:
+        kind = table[name].type
+        if not (cells.is_text(table[name]) or types.is_primitive(kind)) or types.is_timestamp(kind):
+            raise DataError(f"The id column {name!r} holds {kind}. Make it text, or numbers.")
+        texts.append(table[name].cast(pa.string()))
+        if len(layout.ids) > 1 and pc.any(pc.match_substring(texts[-1], SEPARATOR)).as_py():
+            raise DataError(f"An id in the column {name!r} has the control character {SEPARATOR!r}. Remove it.")
+    return pc.binary_join_element_wise(*texts, SEPARATOR)
+
+
+def _times(column: Any, layout: Layout) -> tuple[Times, Times | None]:
+    if cells.is_text(column):
+        assert layout.date_format
+        return cells.read_times(column, layout.date_format)
+    if types.is_timestamp(column.type) or types.is_date(column.type):
+        zone = getattr(column.type, "tz", None)
+        utc = column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).to_numpy()
+        if zone is None:
+            return utc, None
+        wall = pd.DatetimeIndex(utc.astype("datetime64[us]"), tz="UTC").tz_convert(zone).tz_localize(None).asi8
+        return wall, wall - utc
+    try:
+        return column.cast(pa.int64()).to_numpy(), None
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        kinds = f"holds {column.type}, and not dates or whole numbers"
+        raise DataError(f"The time column {layout.time!r} {kinds}. Convert it, as with to_timestamp().") from None
+
+
+def _numbers(name: str, column: Any, layout: Layout) -> Any:
+    if cells.is_text(column):
+        column = cells.read_numbers(column, layout.decimal)
+    elif types.is_temporal(column.type) or not (types.is_primitive(column.type) or types.is_decimal(column.type)):
+        raise DataError(f"The column {name!r} holds {column.type}, and not numbers.")
+    numbers = column.cast(pa.float64(), safe=False)
+    if pc.any(pc.is_inf(numbers)).as_py():
+        raise DataError(f"The column {name!r} has an infinite value. Leave the cell of an unknown one empty.")
+    return numbers
+
+
+def ordered(parsed: pa.Table) -> pa.Table:
+    """Rows with one time are ordered too, so that their sum does not depend on the table's order."""
+    utc = pc.subtract(parsed["wall"], parsed["offset"].fill_null(0))
+    keyed = parsed.add_column(1, "utc", utc)
+    return parsed.take(pc.sort_indices(keyed, [(name, "ascending") for name in keyed.column_names]))
+
+
+def starts(table: pa.Table) -> Times:
+    """Where each series of an ordered table begins, and where the last one ends."""
+    is_new = pc.not_equal(table["key"][1:], table["key"][:-1]).to_numpy()
+    return np.concatenate([[0], np.flatnonzero(is_new) + 1, [len(table)]])
+
+
+def by_series(table: pa.Table) -> Iterator[Rows]:
+    """The table is ordered."""
+    bounds, wall, offset = starts(table), table["wall"].to_numpy(), table["offset"].fill_null(0).to_numpy()
+    values = np.empty((len(table), table.num_columns - 3))
+    for at, column in enumerate(table.columns[3:]):
+        values[:, at] = column.to_numpy()
+    spans = itertools.starmap(slice, itertools.pairwise(bounds.tolist()))
+    for key, span in zip(table["key"].take(bounds[:-1]).to_pylist(), spans, strict=True):
+        yield Rows(key, wall[span], offset[span], values[span])

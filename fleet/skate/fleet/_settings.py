@@ -1,0 +1,67 @@
+"""What a version of a fleet records about how its table was read and its models were fitted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from skate.fleet._grid import Grid
+
+MAX_HORIZON = 10_000
+OUTPUT_COLUMNS = ("forecast", "lower", "upper", "model")
+SEPARATOR = "\x1f"
+"""It joins the values of several id columns into a series' key."""
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """A long table's columns, and how its text is read."""
+
+    ids: tuple[str, ...]
+    time: str
+    target: str | None
+    """None in a table of future regressors."""
+    regressors: tuple[str, ...] = ()
+    date_format: str | None = None
+    decimal: str | None = None
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        return self.regressors if self.target is None else (self.target, *self.regressors)
+
+    def split(self, key: str) -> list[str]:
+        return key.split(SEPARATOR, len(self.ids) - 1)
+
+    def name(self, key: str) -> str:
+        """A series, as a message calls it."""
+        return ", ".join(f"{column}={value!r}" for column, value in zip(self.ids, self.split(key), strict=True))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return *self.ids, self.time, *self.numbers
+
+
+class Method(msgspec.Struct, frozen=True):
+    """With a series' own data, this is all that its model depends on."""
+
+    models: list[dict[str, Any]]
+    grid: Grid
+    regressors: tuple[str, ...]
+    season: int
+    horizon: int
+    level: float
+    windows: int
+    min_length: int
+    missing: str
+    duplicates: str
+
+    @property
+    def baseline(self) -> str:
+        return "seasonal_naive" if self.season > 1 else "naive"
+
+
+class Settings(msgspec.Struct, frozen=True):
+    layout: Layout
+    id_types: tuple[str, ...]
+    """The names of the id columns' Arrow types."""
+    method: Method
