@@ -157,7 +157,7 @@ def test_an_error_keeps_its_class_and_names_the_stage_and_the_file(files):
         (lambda ds: ds.map(same, num_cpus=64).count(), Exception, "CPU"),
         (lambda ds: ds.map(Identity, num_gpus=1).count(), Exception, "GPU"),
         (lambda ds: ds.filter(expr="print('x')"), ValueError, "Cannot read the expression"),
-        (lambda ds: ds.sort("di").count(), KeyError, "no column 'di'"),
+        (lambda ds: ds.sort("di").take(), KeyError, "no column 'di'"),
         (lambda ds: ds.map(lambda row: {"k": (1, 2)}).sort("k").count(), TypeError, "'k' cannot be a key"),
         (lambda ds: ds.map(lambda row: {"s": "a"}).sum("s"), TypeError, "'s' holds string"),
         (lambda ds: ds.map_reduce(lambda row: ["ab"], same).count(), TypeError, r"\(key, value\) pairs"),

@@ -62,7 +62,9 @@ def test_anonymous_requests_are_unsigned(server):
     assert column(data.read_csv("s3://anonymous@open/public.csv")) == [1]
     with pytest.raises((OSError, ValueError), match=r"private\.csv"):
         data.read_csv("s3://anonymous@open/private.csv")
-    files = pyarrow.fs.S3FileSystem("test", "test", region="us-east-1", endpoint_override=server.meta.endpoint_url)
+    files = pyarrow.fs.S3FileSystem(
+        access_key="test", secret_key="test", region="us-east-1", endpoint_override=server.meta.endpoint_url
+    )
     assert column(data.read_csv(["s3://open/private.csv", "open/public.csv"], filesystem=files)) == [2, 1]
 
 

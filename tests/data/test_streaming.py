@@ -56,7 +56,7 @@ def test_four_times_the_store_is_mapped_and_sorted(start):
     "options", [{}, {"concurrency": 2}, {"num_cpus": 1, "concurrency": 2}, {"num_cpus": 2}], ids=str
 )
 def test_two_pools_share_two_cpus(cluster, options):
-    ds = data.range(40).map_batches(Identity, **options).map(dict).map_batches(Identity, **options)
+    ds = data.range(40).map_batches(Identity, **options).map(lambda row: row).map_batches(Identity, **options)
     assert column(ds) == list(range(40))
 
 
@@ -82,7 +82,7 @@ def test_cpu_stages_feed_a_gpu_stage(start, share, expected):
             seen = f"{os.environ['CUDA_VISIBLE_DEVICES']} {skate.get_runtime_context().get_assigned_resources()['GPU']}"
             return batch | {"gpu": [seen] * len(batch["id"])}
 
-    ds = data.range(64).map(dict).map_batches(Predict, num_gpus=share, batch_size=4, concurrency=2)
+    ds = data.range(64).map(lambda row: row).map_batches(Predict, num_gpus=share, batch_size=4, concurrency=2)
     batches = iter(ds.iter_batches(batch_size=8))
     assert set(next(batches)["gpu"]) == {f"0 {float(share)}"}
     until(lambda: skate.available_resources().get("GPU", 0) == 1 - share * expected)
@@ -106,7 +106,7 @@ def test_a_killed_worker_changes_nothing(cluster, tmp_path, is_pool):
 def test_a_task_that_always_crashes_is_named(cluster):
     with pytest.raises(skate.exceptions.WorkerCrashedError) as caught:
         data.range(1).map(lambda row: os._exit(1), max_retries=1).count()
-    assert "Map(<lambda>) failed 2 times" in str(caught.value.__cause__)
+    assert "Map(<lambda>)->Count failed 2 times" in str(caught.value.__cause__)
 
 
 @pytest.mark.parametrize("speculative", [True, False])

@@ -154,7 +154,7 @@ def test_a_type_that_changes_late_is_widened_or_refused_by_name(save, small_samp
         assert data.read_csv(save(f"{start}{value},\n"), column_types={"n": str}).max("n") in ("1", "many")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_divided_csv_keeps_its_quoted_line_breaks(save, small_sample, seed):
     rng, text = random.Random(seed), io.StringIO()
     pieces = ["a", ",", '"', "\n", "\r\n", "é", "1,x,y\n", " "]

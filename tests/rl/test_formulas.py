@@ -96,7 +96,8 @@ def check_n_step(buffer, batch, n, kept):
     for row, (t, env) in enumerate(drawn["obs"].astype(int)):
         assert t * ENVS + env >= STEPS * ENVS - kept
         steps = rest_of_episode(batch, t, env)[:n]
-        assert drawn["rewards"][row] == pytest.approx(sum(GAMMA ** (k - t) * batch["rewards"][k, env] for k in steps))
+        expected = sum(GAMMA ** (k - t) * batch["rewards"][k, env] for k in steps)
+        assert drawn["rewards"][row] == pytest.approx(expected, abs=1e-6)  # the buffer keeps single precision
         assert drawn["discounts"][row] == pytest.approx(
             0 if batch["terminated"][steps[-1], env] else GAMMA ** len(steps)
         )

@@ -48,7 +48,14 @@ def test_values_bootstrap_from_the_last_observation_on_truncation_only(build, na
             "replay_buffer_config": {"type": "ReplayBuffer"},
             "td_error_loss_fn": "mse",
         },
-        {"n_step": 3, "rollout_fragment_length": 1, "epsilon": [(0, 1), (100, 1), (101, 0)], "tau": 0.5},
+        # Returns of several steps are biased by exploration, until its steps have left the buffer.
+        {
+            "n_step": 3,
+            "rollout_fragment_length": 1,
+            "epsilon": [(0, 1), (100, 1), (101, 0)],
+            "tau": 0.5,
+            "replay_buffer_config": {"capacity": 600},
+        },
     ],
 )
 def test_dqn_finds_the_optimal_values(build, options):

@@ -135,7 +135,7 @@ class Gears(nn.Module):
 @pytest.mark.parametrize("name", toys.ALGORITHMS)
 def test_a_users_own_network_is_trained_and_saved(build, tmp_path, name):
     space, questions = OBSERVATIONS["nested"]
-    actions = (toys.unit_box(1), [[-0.5], [0.5]]) if name == "SAC" else (spaces.Discrete(2), [0, 1])
+    actions = (toys.unit_box(1), [[-1], [1]]) if name == "SAC" else (spaces.Discrete(2), [0, 1])
     options = {"initial_alpha": 0.02} if name == "SAC" else {}
     algorithm = build(
         name, **toys.quiz(space, questions, *actions), network=Gears, model_config={"width": 8}, **options

@@ -93,9 +93,13 @@ class Trainable:
             state = json.loads(state_file.read_bytes()) if state_file.exists() else {}
             if state.get("format_version", 0) > _FORMAT_VERSION:
                 raise RuntimeError(f"The checkpoint at {directory} was made by a newer Skate. Upgrade Skate.")
-            self._progress = Progress(state.get("counters"))
+            before, self._progress = self._progress, Progress(state.get("counters"))
             path = Path(directory, state.get("file", "."))
-            self.load_checkpoint(pickle.loads(path.read_bytes()) if path.name == DICT_FILE else str(path))
+            try:
+                self.load_checkpoint(pickle.loads(path.read_bytes()) if path.name == DICT_FILE else str(path))
+            except BaseException:
+                self._progress = before
+                raise
 
     def stop(self) -> None:
         self.cleanup()

@@ -102,15 +102,20 @@ def find_record(data: bytes, layout: Layout, parsing: Any) -> int | None:
     if not (parsing.quote_char and parsing.quote_char.encode() in data):
         return first or None
     text = data[: data.rfind(b"\n") + 1].decode("latin-1").replace("\0", " ")
+    quote, doubtful = re.escape(parsing.quote_char), None
+    quoted_cell = re.compile(f"(?<![^{re.escape(layout.delimiter)}\r\n])(?:{quote}[^{quote}]*(?:{quote}|$))+")
     for line in itertools.islice(re.finditer("\n", text), 200):
-        rows = itertools.filterfalse(_is_blank, _reader(text[line.end() :], layout.delimiter, parsing, True)[1])
+        lines, rows = _reader(text[line.end() :], layout.delimiter, parsing, True)
         widths = []
         try:
-            for row in itertools.islice(rows, _ROWS_CHECKED):
+            for row in itertools.islice(itertools.filterfalse(_is_blank, rows), _ROWS_CHECKED):
                 widths.append(len(row))
         except csv.Error as error:
             if "end of data" not in str(error):
                 continue
         if set(widths) == {len(layout.names)}:
-            return line.end()
-    return None
+            # A quote in the middle of a cell is allowed, but is more likely to close one that began before this line.
+            if parsing.quote_char not in quoted_cell.sub("", text[line.end() : line.end() + lines.tell()]):
+                return line.end()
+            doubtful = doubtful or line.end()
+    return doubtful

@@ -25,6 +25,7 @@ from skate.data._plan import Need
 
 _ROWS_AT_ONCE = 2**14
 _ONE_LINE = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*(\n|\Z)")
+_SCALAR = re.compile(rb'null|true|false|-?[0-9.]+|"[^"]*"')
 _BY_HAND = "To keep such values, use read_text() and call json.loads in map()."
 
 
@@ -118,6 +119,8 @@ def _explained(message: str, data: bytes) -> str:
     if "timestamp" in message:
         return f'{message}. A column began with times, and has other text. Pass column_types={{NAME: "string"}}.'
     lines = [line for line in data.splitlines() if line.strip()]
+    if stray := next((line for line in lines if _SCALAR.fullmatch(line)), None):
+        return f"each row must be an object, but one is {stray.decode().strip():.80}. {_BY_HAND}"
     row = re.search(r"in row (\d+)", message)
     return f"{message}, near {lines[min(int(row[1]), len(lines) - 1)].decode()!r:.100}." if row else f"{message}."
 

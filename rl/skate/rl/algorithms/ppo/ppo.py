@@ -83,9 +83,10 @@ class PPOLearner(Learner):
             values = module.values(rows["obs"]).view_as(batch["rewards"])
             next_values = following_values(module, batch, values)
         advantages = generalized_advantages(batch, values, next_values, config.gamma, config.lambda_).flatten()
+        centred = advantages - self.mean_over_ranks(advantages.mean())
         return rows | {
             "logp": module.distribution(rows["outputs"]).logp(rows["actions"]),
-            "advantages": (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8),
+            "advantages": centred / (self.mean_over_ranks(centred.square().mean()).sqrt() + 1e-8),
             "values": values.flatten(),
             "targets": values.flatten() + advantages,
         }
