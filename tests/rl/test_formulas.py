@@ -5,10 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import distributions
 
+from rl import toys
 from skate.rl._distributions import Categorical, Gaussian, MultiCategorical, SquashedGaussian
 from skate.rl._observations import Normalizer
 from skate.rl._options import value_at
@@ -201,3 +203,17 @@ def test_merged_moments_are_those_of_all_the_rows():
 def test_a_schedule_joins_its_points_with_lines():
     points = [(10, 1.0), (20, 0.0), (40, 0.5)]
     assert [value_at(points, step) for step in (0, 10, 15, 20, 30, 40, 99)] == [1, 1, 0.5, 0, 0.25, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
+def test_acting_in_numpy_draws_what_torch_would(build, activation):
+    problem = toys.quiz(toys.unit_box(3), [np.ones(3, np.float32)], spaces.Discrete(4, start=-1), [0])
+    module = build("PPO", **problem, model={"fcnet_hiddens": [8, 8], "fcnet_activation": activation}).get_module()
+    torch.nn.init.normal_(module.policy_head[-1].weight)
+    act, obs = module._quick_explorer(1, 500, torch.Generator().manual_seed(1)), torch.randn(500, 3)
+    assert (act is None) == (activation == "elu")
+    if act is not None:
+        outputs, _, actions = act(obs.numpy())
+        expected = module.outputs_for(obs).detach()
+        assert outputs == pytest.approx(expected.numpy(), abs=1e-5)
+        assert actions == module.actions.each(module.choose(expected, True, torch.Generator().manual_seed(1)))

@@ -47,6 +47,7 @@ class Learner(nn.Module):  # type: ignore[misc]
             eps=config.adam_epsilon,
             fused=True,
         )
+        self._trained = [each for group in self._optimizer.param_groups for each in group["params"]]
         self._loss: Callable[[Tensors], tuple[torch.Tensor, Tensors]] = self.loss
         self._rank, self._rank_count = 0, 1
 
@@ -67,7 +68,8 @@ class Learner(nn.Module):  # type: ignore[misc]
 
     def descend(self, batch: Tensors) -> Tensors:
         loss, report = self._loss(batch)
-        self._optimizer.zero_grad()
+        for weights in self._trained:
+            weights.grad = None
         loss.backward()
         if self.config.grad_clip is not None:
             for group in self._optimizer.param_groups:
@@ -110,9 +112,8 @@ class Learner(nn.Module):  # type: ignore[misc]
 
     def join_ranks(self, prepare_model: Callable[..., Any]) -> None:
         """Average gradients with the other members of the process group from now on."""
-        trained = [each for group in self._optimizer.param_groups for each in group["params"]]
         options = {"find_unused_parameters": self.module.blueprint.network is not None}
-        self._loss = prepare_model(_Loss(trained, self.loss), False, parallel_strategy_kwargs=options).__call__
+        self._loss = prepare_model(_Loss(self._trained, self.loss), False, parallel_strategy_kwargs=options).__call__
         self._rank, self._rank_count = torch.distributed.get_rank(), torch.distributed.get_world_size()
 
     def mean_over_ranks(self, value: torch.Tensor) -> torch.Tensor:

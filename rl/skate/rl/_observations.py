@@ -184,6 +184,10 @@ class Features(nn.Module):  # type: ignore[misc]
         ]
         self._is_plain = all(part.is_box and not part.is_pixels for part in layout.parts)
 
+    @property
+    def changes_nothing(self) -> bool:
+        return bool(self._is_plain) and self.normalizer is None
+
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
         rows = packed.float()
         if self.normalizer is not None:

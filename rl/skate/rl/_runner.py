@@ -70,10 +70,11 @@ class EnvRunner:
         """Take `steps` steps in each environment, going on from the last sample."""
         self._begin(weights)
         everyone, rows = range(self.env.num_envs), []
+        act = (self.config.explore and self.module._quick_explorer(steps, len(everyone), self._generator)) or self._act
         with torch.no_grad():
             for _ in range(steps):
                 obs = self.env.observations.copy()
-                outputs, actions, env_actions = self._act(obs)
+                outputs, actions, env_actions = act(obs)
                 rows.append((obs, outputs, actions, *self.env.step(env_actions, everyone)))
         names = "obs", "outputs", "actions", "next_obs", "rewards", "terminated", "truncated"
         batch = {name: np.array(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import torch
+from gymnasium import spaces
 from torch import nn
 
 from skate.rl._learner import Tensors
 from skate.rl._networks import Builder, initialize_orthogonally
+from skate.rl._quick_policy import Act, quick_policy
 from skate.rl.core.rl_module import RLModule
 
 _ROWS_AT_ONCE = 1024
@@ -30,6 +32,13 @@ class ActorCritic(RLModule):
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return self._policy(self.encoder(features))
+
+    def _quick_explorer(self, steps: int, rows: int, generator: torch.Generator) -> Act | None:
+        space = self.action_space
+        if not (self.features.changes_nothing and isinstance(space, spaces.Discrete) and self.device.type == "cpu"):
+            return None
+        noise = torch.empty(steps, rows, int(space.n)).exponential_(generator=generator)
+        return quick_policy([*self.encoder, *self.policy_head], int(space.start), noise)
 
     def outputs_and_values(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         features = self.features(packed)

@@ -61,10 +61,8 @@ class PPOLearner(Learner):
         generator = self.generator()
         for _ in range(config.num_epochs):
             order = torch.randperm(len(rows["obs"]), generator=generator).to(self.module.device)
-            reports = [
-                self.descend({name: values.index_select(0, chosen) for name, values in rows.items()})
-                for chosen in order.tensor_split(minibatch_count)
-            ]
+            columns = (values.index_select(0, order).tensor_split(minibatch_count) for values in rows.values())
+            reports = [self.descend(dict(zip(rows, parts, strict=True))) for parts in zip(*columns, strict=True)]
         report = {name: torch.stack([each[name] for each in reports]).mean() for name in reports[0]}
 
         kl = self.mean_over_ranks(report["mean_kl_loss"])

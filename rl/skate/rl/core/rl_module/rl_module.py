@@ -19,6 +19,7 @@ from skate.rl._actions import Actions
 from skate.rl._blueprint import MODULE_FILE, Blueprint
 from skate.rl._networks import Builder
 from skate.rl._observations import Features, Layout
+from skate.rl._quick_policy import Act
 from skate.rl._spaces import rebuild
 from skate.rl.core import DEFAULT_MODULE_ID, Columns
 
@@ -73,6 +74,10 @@ class RLModule(nn.Module):  # type: ignore[misc]
 
     def outputs_for(self, packed: torch.Tensor) -> torch.Tensor:
         return self(self.features(packed.to(self.device)))
+
+    def _quick_explorer(self, steps: int, rows: int, generator: torch.Generator) -> Act | None:
+        """What draws actions for so many steps more quickly than `choose` does, if anything can."""
+        return None
 
     def forward_inference(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The inputs of the action distribution, for the observations in `batch["obs"]`."""
