@@ -23,14 +23,20 @@ import skate
 from compare import PeakMemory, show
 from skate import fleet
 
-SEASON, HORIZON, DAYS = 7, 14, 100
+SEASON, HORIZON = 7, 14
 
 
-def sales(count):
-    random, day = np.random.default_rng(0), np.arange(DAYS)
-    values = 100 + 20 * (day % SEASON > 4) + random.normal(size=(count, DAYS)).cumsum(axis=1)
-    names = pd.Categorical.from_codes(np.repeat(np.arange(count), DAYS), [f"{n:06}" for n in range(count)])
+def sales(count, days=100):
+    random, day = np.random.default_rng(0), np.arange(days)
+    values = 100 + 20 * (day % SEASON > 4) + random.normal(size=(count, days)).cumsum(axis=1)
+    names = pd.Categorical.from_codes(np.repeat(np.arange(count), days), [f"{n:06}" for n in range(count)])
     return pd.DataFrame({"unique_id": names, "ds": np.tile(day, count), "y": values.ravel()})
+
+
+@skate.remote(max_calls=1)
+def write_sales(count, path):
+    """In a process that then ends, so that its memory is not counted."""
+    sales(count).to_parquet(path)
 
 
 def timed(job, *arguments):
@@ -73,7 +79,7 @@ def speed(options):
         "joblib": lambda table: [one for _, one in joblib.Parallel(2)(map(joblib.delayed(theta), columns(table)))],
         "statsforecast, n_jobs=2": with_statsforecast,
     }
-    table, seconds = sales(count := options.series or 4000), {name: [] for name in sides}
+    table, seconds = sales(count := options.series or 2500, days=730), {name: [] for name in sides}
     for side in sides.values():
         side(sales(20))  # which starts its workers
     for _ in range(options.rounds):
@@ -89,22 +95,21 @@ def speed(options):
 
 def scale(options):
     """The models cost next to nothing, so this is the library's own cost."""
-    show(["Series", "Fit, s", "Peak MiB", "Refit, s", "Predict, s", "Disk MiB"])
+    show(["Series", "Fit, s", "Peak MiB", "Refit, s", "Disk MiB"])
     with tempfile.TemporaryDirectory() as scratch:
         fit(sales(20), Path(scratch, "warm-up"), "naive")
         for count in (options.series or 10_000) * np.array([1, 10]):
-            sales(count).to_parquet(table := Path(scratch, f"{count}.parquet"))
+            skate.get(write_sales.remote(count, table := Path(scratch, f"{count}.parquet")))
             rounds = []
             for number in range(options.rounds):
                 folder = Path(scratch, f"{count}-{number}")
                 job = table, folder, "naive,seasonal_naive"
                 with PeakMemory(os.getpid()) as peak:
                     fit_s, fitted = timed(fit, *job)
-                (refit_s, _), (predict_s, frame) = timed(fit, *job), timed(fitted.predict)
-                assert len(frame) == count * HORIZON
-                del frame
+                assert fitted.status().states == {"fitted": count}
+                refit_s, _ = timed(fit, *job)
                 disk_bytes = sum(path.stat().st_size for path in folder.rglob("*"))
-                rounds.append([fit_s, peak.most_bytes / 2**20, refit_s, predict_s, disk_bytes / 2**20])
+                rounds.append([fit_s, peak.most_bytes / 2**20, refit_s, disk_bytes / 2**20])
             show([f"{count:,}", *(f"{figure:,.1f}" for figure in np.median(rounds, axis=0))])
 
 
@@ -153,7 +158,7 @@ def main():
     parser.add_argument("--m4", type=Path, metavar="FOLDER", help="for accuracy: files such as Hourly-train.csv")
     parser.add_argument("--models", default="naive,seasonal_naive,theta,ridge", help="for accuracy: the candidates")
     options = parser.parse_args()
-    with skate.init("local", num_cpus=2):
+    with skate.init("local", num_cpus=2, object_store_memory=2**28, log_to_driver=False):
         groups[options.group](options)
 
 

@@ -45,6 +45,7 @@ __all__ = [
     "cloudpickle",
     "cluster_resources",
     "exceptions",
+    "explain",
     "get",
     "get_actor",
     "get_gpu_ids",
@@ -58,6 +59,7 @@ __all__ = [
     "put",
     "remote",
     "shutdown",
+    "timeline",
     "util",
     "wait",
 ]
@@ -75,7 +77,12 @@ _MODULES = {
     "tune",
     "util",
 }
-_HOMES = {"alias_ray": "skate._compat", "map": "skate._map"}
+_HOMES = {
+    "alias_ray": "skate._compat",
+    "explain": "skate._observe.explaining",
+    "map": "skate._map",
+    "timeline": "skate._observe.timeline",
+}
 
 if TYPE_CHECKING:
     from skate import cloudpickle, util
@@ -83,6 +90,8 @@ if TYPE_CHECKING:
     from skate import job_submission as job_submission
     from skate._compat import alias_ray
     from skate._map import map
+    from skate._observe.explaining import explain
+    from skate._observe.timeline import timeline
 else:
 
     def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from skate._definitions import Code, Interface, Routine
     from skate._options import Options
     from skate._refs import ObjectRef, ObjectRefGenerator
+    from skate._wire.messages import Series
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -123,6 +124,10 @@ class Engine(Protocol):
 
     def preload(self, modules: list[str]) -> None:
         """Advice that new workers should start with these packages imported."""
+
+    @property
+    def measure(self) -> Callable[[Series, float], None]:
+        """Adds to a counter, sets a gauge, or counts a value in a histogram."""
 
     def actor_names(self) -> list[tuple[str, str]]:
         """Every named actor's namespace and name."""

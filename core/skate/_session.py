@@ -95,12 +95,20 @@ def init(
             started = _engine.current = _start(options)
             inheritance.report(started.context())
             _dashboard_url = (started.kv_get(DASHBOARD_KEY) or b"").decode() or None
+            if include_dashboard and _is_private(started):
+                from skate._http.launch import start_private
+
+                _dashboard_url = start_private(started.context().session_dir, dashboard_host, dashboard_port)
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "Skate is already running in this process. Call skate.shutdown() first, "
                 "or pass ignore_reinit_error=True to keep using it."
             )
         return Session(_engine.current.context(), _dashboard_url)
+
+
+def _is_private(engine: _engine.Engine) -> bool:
+    return (welcome := getattr(engine, "welcome", None)) is not None and not welcome.head
 
 
 def _start(options: dict[str, Any]) -> _engine.Engine:

@@ -4,7 +4,7 @@ from importlib.metadata import entry_points
 
 import click
 
-from skate._cli import auth, job, run, slurm, start, status, stop
+from skate._cli import auth, job, observe, run, slurm, start, status, stop
 from skate._version import __version__
 
 COMMANDS_GROUP = "skate.commands"
@@ -33,5 +33,5 @@ def run_program(arguments: tuple[str, ...]) -> None:
     run.run(list(arguments))
 
 
-for command in (start.start, status.status, stop.stop, slurm.slurm, job.job, auth.get_auth_token):
+for command in (start.start, status.status, stop.stop, slurm.slurm, job.job, auth.get_auth_token, *observe.COMMANDS):
     skate.add_command(command)

@@ -8,6 +8,7 @@ import click
 
 from skate._cli.errors import reported
 from skate._engine import NodeInfo
+from skate._observe.text import columns
 
 _IN_BYTES = ("memory", "object_store_memory")
 
@@ -27,7 +28,7 @@ def status(address: str, verbose: bool) -> None:
     from skate._client.joining import join_cluster
 
     with reported():
-        engine = join_cluster(address, {"log_to_driver": False})
+        engine = join_cluster(address, {"log_to_driver": False, "is_tool": True})
         try:
             head, nodes = engine.context().address, engine.nodes()
         finally:
@@ -39,7 +40,7 @@ def describe(head: str, nodes: Sequence[NodeInfo], verbose: bool) -> list[str]:
     living = [node for node in nodes if node.alive]
     lines = [f"Cluster at {head}: {len(living)} alive, {len(nodes) - len(living)} dead", ""]
     rows = [[node.id, node.address, node.hostname, *_state(node)] for node in nodes]
-    lines += _columns([["NODE", "ADDRESS", "HOST", "STATE", "CPU", "GPU"], *rows])
+    lines += columns([["NODE", "ADDRESS", "HOST", "STATE", "CPU", "GPU"], *rows])
     lines += ["", "In use:", *_usage(living)]
     for node in living if verbose else ():
         lines += ["", f"In use on {node.id}:", *_usage([node])]
@@ -52,7 +53,7 @@ def _state(node: NodeInfo) -> list[str]:
 
 def _usage(nodes: Sequence[NodeInfo]) -> list[str]:
     names = sorted({name for node in nodes for name in node.total if not name.startswith("node:")})
-    return _columns([["", name, _share(name, nodes)] for name in names])
+    return columns([["", name, _share(name, nodes)] for name in names])
 
 
 def _share(name: str, nodes: Sequence[NodeInfo]) -> str:
@@ -61,8 +62,3 @@ def _share(name: str, nodes: Sequence[NodeInfo]) -> str:
     if name in _IN_BYTES:
         return f"{used / 2**30:.2f}/{total / 2**30:.2f} GiB"
     return f"{round(used, 4):.12g}/{total:.12g}"
-
-
-def _columns(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -109,4 +109,6 @@ def job_config(options: dict[str, Any]) -> JobConfig:
     namespace = options.get("namespace") or os.urandom(16).hex()
     path = [os.path.abspath(entry) for entry in sys.path]
     aliases_ray = os.environ.get("SKATE_ALIAS_RAY") == "1"
-    return JobConfig(namespace, path, os.getcwd(), options.get("log_to_driver", True), aliases_ray)
+    entrypoint = " ".join(sys.orig_argv)[:1000].encode(errors="replace").decode()
+    program = os.getpid(), "" if options.get("is_tool") else entrypoint
+    return JobConfig(namespace, path, os.getcwd(), options.get("log_to_driver", True), aliases_ray, *program)

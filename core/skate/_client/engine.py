@@ -18,6 +18,7 @@ from skate._client.cluster import ClusterCalls
 from skate._client.environments import Environments
 from skate._client.ledger import Ledger
 from skate._client.link import Link
+from skate._client.meters import Meters
 from skate._client.payloads import Kept, Payloads
 from skate._client.store import Store
 from skate._client.streams import ClientStream
@@ -29,6 +30,7 @@ from skate._refs import ObjectRefGenerator
 from skate._wire import ids
 from skate._wire import messages as m
 from skate._wire.launch import PRELOADABLE, Welcome, package_folder
+from skate._wire.tracebacks import format_stacks
 from skate.exceptions import ActorAlreadyExistsError, GetTimeoutError, ObjectLostError
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class ClientEngine(ClusterCalls):
         self.store = Store(store, welcome.spill_dir, self.link, self.ledger)
         self.payloads = Payloads(self.store, self.ledger, self.mint)
         self.environments = Environments(env, package_folder(welcome.session_dir, welcome.job), self._share)
+        self.measure = Meters(self.link, self.ledger).measure
         self._waiting = Waiting()
         self._streams: WeakValueDictionary[bytes, ClientStream] = WeakValueDictionary()
         self._shadows: WeakKeyDictionary[Ref, Ref] = WeakKeyDictionary()
@@ -73,6 +76,9 @@ class ClientEngine(ClusterCalls):
     def before_call(self) -> bytes | None:
         """Return the id of the task that is making a call."""
         raise NotImplementedError
+
+    def current_task(self) -> bytes | None:
+        return None
 
     def begin_waiting(self) -> Callable[[], None] | None:
         """The caller is about to wait for objects. It calls what is returned when it stops."""
@@ -182,7 +188,7 @@ class ClientEngine(ClusterCalls):
         link.check_may_block()
         end_waiting = self.begin_waiting()
         try:
-            self._waiting.wait(refs, spare, timeout, stops_at_failure)
+            self._waiting.wait(refs, spare, timeout, stops_at_failure, self.current_task())
         finally:
             if end_waiting is not None:
                 end_waiting()
@@ -204,7 +210,7 @@ class ClientEngine(ClusterCalls):
             if is_in_time() and end_waiting is not None:
                 end_waiting()
 
-        is_in_time = self._waiting.call_when_ready(ref, on_ready)
+        is_in_time = self._waiting.call_when_ready(ref, on_ready, self.current_task())
         return withdraw
 
     def lend(self, refs: Collection[Ref], timeout: float | None) -> None:
@@ -342,6 +348,9 @@ class ClientEngine(ClusterCalls):
                     ready.append(stream.on_item(message))
                 elif message.payload is not None:  # its generator was dropped, so it is let go at once
                     self.adopt(ids.item_id(message.task, message.index))
+            elif isinstance(message, m.Probe):
+                stacks = format_stacks() if message.wants_stacks else ""
+                self.ledger.inbox.put(m.Probed(message.number, self._waiting.waits(), stacks))
             elif isinstance(message, m.Ended):
                 self.link.end = message.failure
             elif not isinstance(message, m.Ready):

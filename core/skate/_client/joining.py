@@ -9,6 +9,7 @@ from typing import Any
 from skate._client.driver import DriverEngine, job_config, meet
 from skate._cluster import records
 from skate._cluster.addresses import own_address, parse_address
+from skate._cluster.folders import session_socket
 from skate._cluster.launch import NODE_OPTIONS, start_node
 from skate._cluster.tokens import required_token
 from skate._wire.launch import Membership
@@ -37,7 +38,7 @@ def join_cluster(address: str, options: dict[str, Any]) -> DriverEngine:
             undo.callback(process.kill)
         if node.versions != records.VERSIONS:
             raise ConnectionError(records.mismatch("This program", records.VERSIONS, node.versions))
-        with records.drivers_socket(node.session_dir) as (connection, name):
+        with session_socket(node.session_dir, "drivers") as (connection, name):
             undo.enter_context(connection)
             connection.settimeout(None)
             connection.connect(name)

@@ -6,9 +6,12 @@ import contextlib
 import fcntl
 import os
 import shutil
+import socket
 import stat
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
 
 from skate.exceptions import RaySystemError
 
@@ -42,6 +45,17 @@ def make_session_dir(temp_dir: str | None) -> tuple[str, int]:
     fcntl.flock(lock, fcntl.LOCK_SH)
     os.mkdir(f"{folder}/logs", 0o700)
     return folder, lock
+
+
+@contextlib.contextmanager
+def session_socket(session_dir: str, visitors: str) -> Iterator[tuple[socket.socket, str]]:
+    """A new socket, and the name where a node's `visitors` meet it. It is short however long the folder's is."""
+    folder = os.open(session_dir, os.O_RDONLY)
+    try:
+        name = f"/proc/self/fd/{folder}" if sys.platform == "linux" else session_dir
+        yield socket.socket(socket.AF_UNIX), f"{name}/{visitors}"
+    finally:
+        os.close(folder)
 
 
 def _clear_old_runs(root: str) -> None:

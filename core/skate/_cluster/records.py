@@ -11,7 +11,6 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
@@ -106,17 +105,6 @@ def _above_this_process(nodes: list[Record]) -> list[Record]:
 
     ancestors = {process.pid for process in psutil.Process().parents()}
     return [one for one in nodes if one.pid in ancestors]
-
-
-@contextlib.contextmanager
-def drivers_socket(session_dir: str) -> Iterator[tuple[socket.socket, str]]:
-    """A new socket, and the name where a node's drivers meet it. The name is short however long the folder's is."""
-    folder = os.open(session_dir, os.O_RDONLY)
-    try:
-        name = f"/proc/self/fd/{folder}" if sys.platform == "linux" else session_dir
-        yield socket.socket(socket.AF_UNIX), f"{name}/drivers"
-    finally:
-        os.close(folder)
 
 
 def _folder() -> str:

@@ -10,7 +10,7 @@ from types import ModuleType
 
 MOVED = {
     f"skate.dashboard.modules.job.{module}": "skate.job_submission" for module in ("common", "pydantic_models", "sdk")
-}
+} | {"skate.experimental.state.api": "skate.util.state"}
 
 
 class MovedFinder:

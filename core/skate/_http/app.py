@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute, Route
 
+from skate._http.dashboard import Dashboard
 from skate._http.jobs import JobRoutes
 from skate._jobs.manager import JobManager
 from skate._version import __version__
@@ -21,7 +22,7 @@ ROUTES_GROUP = "skate.http_routes"
 _JOBS_API_VERSION = "4"
 
 
-def make_app(jobs: JobManager, session_name: str) -> Starlette:
+def make_app(jobs: JobManager, dashboard: Dashboard, session_name: str) -> Starlette:
     versions = {
         "version": _JOBS_API_VERSION,
         "ray_version": importlib.import_module("skate._compat.finder").RAY_VERSION,
@@ -30,7 +31,7 @@ def make_app(jobs: JobManager, session_name: str) -> Starlette:
         "skate_version": __version__,
     }
     version = [Route(path, lambda request: JSONResponse(versions)) for path in ("/api/version", "/api/ray/version")]
-    return Starlette(routes=[*version, *JobRoutes(jobs).routes(), *_library_routes()])
+    return Starlette(routes=[*version, *JobRoutes(jobs).routes(), *dashboard.routes(), *_library_routes()])
 
 
 def _library_routes() -> Iterator[BaseRoute]:

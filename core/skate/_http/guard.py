@@ -13,6 +13,14 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
+OPEN_PATHS = {
+    "/": "index.html",
+    "/dashboard.css": "dashboard.css",
+    "/dashboard.js": "dashboard.js",
+    "/views.js": "views.js",
+}
+"""The dashboard's own files, which hold nothing about the cluster. A browser needs them to ask for the token."""
+
 
 class HostPolicy:
     """Which `Host` headers mean this server. A web page can point a name of its own at us, but never an IP address."""
@@ -51,6 +59,8 @@ class Guard:
             )
         if _is_cross_site(request):
             return PlainTextResponse("Requests from other web sites are refused.", 403)
+        if request.scope["type"] == "http" and request.scope["path"] in OPEN_PATHS:
+            return None
         if not (offered := list(_offered_tokens(request))):
             return PlainTextResponse(
                 "This needs the cluster's token, as `Authorization: Bearer TOKEN`. "

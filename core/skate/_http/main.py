@@ -13,20 +13,19 @@ from collections.abc import Callable
 from typing import cast
 
 import msgspec
-import uvicorn
 
 from skate import _session
 from skate._client.engine import ClientEngine
 from skate._cluster import records
 from skate._http.app import make_app
-from skate._http.guard import Guard, HostPolicy
+from skate._http.dashboard import Dashboard
 from skate._http.launch import HttpConfig
+from skate._http.server import make_server
 from skate._jobs.inheritance import CONFIG_VARIABLE
 from skate._jobs.manager import JobManager
 from skate.exceptions import RayError
 
 _WATCH_INTERVAL_S = 0.1
-_REQUESTS_GRACE_S = 2
 
 
 def main() -> None:
@@ -52,24 +51,17 @@ async def _serve(config: HttpConfig, on_serving: Callable[[records.Record], None
     listener = socket.socket(fileno=config.listener)
     listener.set_inheritable(False)
     jobs = JobManager(head, config.jobs_dir, config.max_jobs)
+    sys.orig_argv = []  # so that it is not listed as a job
     _session.init(head.address, log_to_driver=False)
     engine = cast(ClientEngine, _session.connected_engine())
-    hosts = HostPolicy(config.host, listener.getsockname()[0], os.environ.get("SKATE_HTTP_ALLOWED_HOSTS", ""))
-    settings = uvicorn.Config(
-        Guard(make_app(jobs, os.path.basename(head.session_dir)), config.token, hosts),
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        lifespan="off",
-        timeout_graceful_shutdown=_REQUESTS_GRACE_S,
+    dashboard = Dashboard(head.session_dir, jobs)
+    server = make_server(
+        make_app(jobs, dashboard, os.path.basename(head.session_dir)), listener, config.host, config.token
     )
-    settings.load()
-    server = _Server(settings)
     told_to_stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, told_to_stop.set)
-    serving = asyncio.create_task(server.serve([listener]))
+    serving, sampling = asyncio.create_task(server.serve([listener])), asyncio.create_task(dashboard.keep_sampling())
     # The socket listens already, so a request that comes before uvicorn accepts only waits.
     engine.kv_put(_session.DASHBOARD_KEY, config.url.removeprefix("http://").encode(), True)
     record = records.Record("http", head.cluster, config.url, head.session_dir, head.node, config.parent)
@@ -77,14 +69,9 @@ async def _serve(config: HttpConfig, on_serving: Callable[[records.Record], None
     on_serving(record)
     while engine.link.end is None and not told_to_stop.is_set() and not serving.done():
         await asyncio.sleep(_WATCH_INTERVAL_S)
+    sampling.cancel()
     await jobs.close()  # first, so that whoever follows a log is told how the job ended
     server.should_exit = True
     await serving
     with contextlib.suppress(RayError):
         engine.kv_delete(_session.DASHBOARD_KEY)
-
-
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        """uvicorn would stop serving, and then die of the signal, before the jobs had been ended."""
-        return contextlib.nullcontext()

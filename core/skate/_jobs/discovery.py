@@ -58,7 +58,7 @@ def _url_of(cluster: str) -> str:
 
 def _ask_head(cluster: str) -> str | None:
     try:
-        engine = join_cluster(cluster, {"log_to_driver": False})
+        engine = join_cluster(cluster, {"log_to_driver": False, "is_tool": True})
     except ConnectionError as error:
         raise type(error)(f"{error} If {cluster} is a head's HTTP port, put http:// in front of it.") from None
     try:

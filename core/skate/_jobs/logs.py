@@ -40,6 +40,10 @@ class Log:
             yield page.text
             offset = page.offset
 
+    def tail(self) -> str:
+        """The last page."""
+        return self._read(max(0, os.path.getsize(self._path) - _PAGE_BYTES) if os.path.exists(self._path) else 0).text
+
     def _read(self, offset: int) -> Page:
         has_ended = self._has_ended()  # asked first, or the job's last words could come in between
         try:

@@ -82,6 +82,7 @@ def run(head: Record, submission: Submission, log: BinaryIO, tell: Callable[[Eve
     skate.alias_ray()  # the supervisor passes this on to the command
     runtime_env = {key: value for key, value in submission.runtime_env.items() if key != "worker_process_setup_hook"}
     try:
+        sys.orig_argv = []  # so that it is not listed as a job of its own
         with skate.init(head.address, runtime_env=runtime_env, log_to_driver=False):
             return _supervise(head, submission, log, tell)
     except BrokenPipeError:  # whoever read the output has gone

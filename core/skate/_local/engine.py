@@ -235,6 +235,9 @@ class LocalEngine:
     def preload(self, modules: list[str]) -> None:
         """There is no fork server to prepare."""
 
+    def measure(self, series: Any, value: float) -> None:
+        """Nothing could read it."""
+
     def actor_names(self) -> list[tuple[str, str]]:
         with self._objects.lock:
             return [key for key, ref in self._names.items() if ref._id in self._actors]

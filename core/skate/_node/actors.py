@@ -5,12 +5,15 @@ from __future__ import annotations
 import pickle
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from skate._head.tables import Names
 from skate._node.clients import Client, Launcher, Worker
+from skate._node.history import brief
 from skate._node.lanes import Definition
+from skate._node.resources import in_units
 from skate._node.routing import Router
 from skate._node.scheduler import Scheduler
 from skate._node.tasks import FALSE_STARTS, Outcome, Task, Tasks
@@ -33,6 +36,25 @@ def restarting(failure: Failure) -> Failure:
     kind = "ActorUnavailableError" if failure.kind == "ActorDiedError" else failure.kind
     text = f"{failure.text}\nIt is restarting. To have such calls made again, set max_task_retries."
     return Failure(kind, text, on_purpose=failure.on_purpose)
+
+
+def describe(
+    id: bytes, spec: ActorSpec, creator: Client, restarts: int, is_starting: bool, death: Failure | None
+) -> dict[str, Any]:
+    return {
+        "actor_id": id.hex(),
+        "class_name": spec.class_name,
+        "state": "DEAD" if death else "ALIVE" if not is_starting else "RESTARTING" if restarts else "PENDING_CREATION",
+        "job_id": creator.job.id,
+        "name": spec.name or "",
+        "ray_namespace": spec.namespace,
+        "pid": None,
+        "is_detached": spec.detached,
+        "num_restarts": restarts,
+        "num_pending_calls": 0,
+        "required_resources": in_units(dict(spec.needs.resources)),
+        "death_cause": death and brief(death.text),
+    }
 
 
 class Actors:
@@ -177,6 +199,20 @@ class Actor:
         if self._ready[group]:
             self._feed(group)
 
+    # For observers
+
+    def describe(self) -> dict[str, Any]:
+        is_starting = self._constructor is not None
+        return describe(self.id, self.spec, self.creator, self._restarts, is_starting, self.death) | {
+            "pid": None if self.worker is None else self.worker.pid,
+            "num_pending_calls": len(self._waiting) + sum(map(len, self._ready.values())) + self._running.total(),
+        }
+
+    def first_in_line(self, task: Task) -> Task | None:
+        """The earlier call that has to go before it, because one caller's calls keep their order."""
+        line = self._lines.get((task.caller.id, task.work.concurrency_group), Line())
+        return next(iter(line.values())) if task.id in line else None
+
     # Life and death
 
     def start(self) -> None:
@@ -198,7 +234,7 @@ class Actor:
 
     def _move_in(self, worker: Worker) -> None:
         assert self._constructor is not None
-        self.worker, worker.host = worker, self
+        self.worker, worker.host, worker.actor = worker, self, self.id
         worker.channel.put(Become(self.id, self.spec, self._tasks.objects.payload(self.spec.cls), self._restarts > 0))
         self._tasks.send(self._constructor, worker, self._constructor.work)
 
@@ -252,6 +288,7 @@ class Actor:
             if self.spec.max_restarts:
                 return
             may_restart = False
+        pid = None if self.worker is None else self.worker.pid
         begun = self._move_out(gently)
         if may_restart and (self.spec.max_restarts < 0 or self._restarts < self.spec.max_restarts):
             self._restarts, self._false_starts = self._restarts + 1, 0
@@ -260,6 +297,7 @@ class Actor:
             self.start()
         else:
             self._bury(failure, begun)
+            self._tasks.history.note_death(self.describe() | {"pid": pid})
 
     def _move_out(self, gently: bool) -> list[Task]:
         """Part with the worker, and return the calls that it may have begun."""

@@ -9,6 +9,7 @@ from skate._wire.launch import JobConfig
 from skate._wire.messages import Done, Env, Failure, Placement
 
 if TYPE_CHECKING:
+    from skate._node.history import Attempt
     from skate._node.tasks import Task
 
 
@@ -40,6 +41,8 @@ class Job:
 class Client:
     is_guest = False
     """It stands for a caller on another node."""
+    measured = 0
+    """The number of its latest `Measured`."""
 
     def __init__(self, id: bytes, job: Job, link: Outbox) -> None:
         self.id = id
@@ -84,6 +87,9 @@ class Worker(Client):
         self.queue: dict[bytes, Task] = {}
         """What it has been sent and has not finished, in order."""
         self.pid: int | None = None
+        self.actor: bytes | None = None
+        self.busy_since = 0.0
+        self.last_run: Attempt | None = None
         self.is_up = False
         self.is_ending = False
         self.was_dismissed = False

@@ -130,6 +130,7 @@ class Core:
         if done.failure is None and len(done.results) < task.work.returns:
             raise ValueError(f"{task.work.name}() came back with too few results.")
         del worker.queue[done.task]
+        self.tasks.history.note_run(task, worker, done)
         worker.host.on_done(worker, task, done)
 
     def _cancel(self, client: Client, cancel: m.Cancel) -> m.Failure | None:

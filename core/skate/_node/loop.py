@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from skate._cluster.folders import session_socket
 from skate._wire.framing import READ_BYTES, Decoder, frames
 from skate._wire.launch import TICKET_BYTES
 
@@ -39,6 +40,21 @@ class Loop:
         self._woken.recv(READ_BYTES)
         while self._calls:
             self._calls.popleft()()
+
+    def accept(self, session_dir: str, visitors: str, on_link: Callable[[Link], None]) -> None:
+        """Listen on a Unix socket in the node's folder, which only its user can enter."""
+
+        def on_visitor(events: int) -> None:
+            with contextlib.suppress(OSError):
+                link = Link(self)
+                link.attach(listener.accept()[0])
+                on_link(link)
+
+        with session_socket(session_dir, visitors) as (listener, name):
+            listener.bind(name)
+        listener.listen(128)
+        listener.setblocking(False)
+        self.selector.register(listener, _READ, on_visitor)
 
     def poll(self, timeout: float) -> None:
         for key, events in self.selector.select(timeout):

@@ -22,7 +22,7 @@ class MemoryWatch:
     ) -> None:
         """`report` is given the bytes that each process uses with its descendants, and the nature of the shortage."""
         self.total, self._cgroup = memory_limit()
-        self.is_short = False
+        self.is_short, self.used = False, 0
         self._workers_limit, self._pids, self._report = workers_limit, pids, report
 
     def start(self) -> None:
@@ -31,7 +31,7 @@ class MemoryWatch:
     def _watch(self) -> None:
         while True:
             time.sleep(_INTERVAL_S)
-            used = self._used()
+            used = self.used = self._used()
             self.is_short = used > _THRESHOLD * self.total
             if not self.is_short and self._workers_limit is None:
                 continue

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import resource
 import shutil
 import socket
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
+from typing import TYPE_CHECKING
 
 from skate._node import machine, pressure
 from skate._node.clients import Client, Flavor, Job, Worker
@@ -18,6 +20,7 @@ from skate._node.launcher import ProcessLauncher
 from skate._node.logs import DriverSink, Relay
 from skate._node.loop import Link, Loop
 from skate._node.memory import MemoryWatch
+from skate._node.meters import Meters
 from skate._node.questions import Questions
 from skate._node.resources import Pool
 from skate._node.server_process import ServerProcess
@@ -25,6 +28,9 @@ from skate._node.store import Store
 from skate._wire import ids
 from skate._wire import messages as m
 from skate._wire.launch import JobConfig, NodeConfig, Setup, Welcome
+
+if TYPE_CHECKING:
+    from skate._node.observing.observers import Observers
 
 _TICK_S = 0.1
 _SHUTDOWN_GRACE_S = 2.0
@@ -62,11 +68,29 @@ class Node:
         self._store = Store(self.core.objects, self.loop.call_soon, capacity, config.spill_dir, config.spill_quota)
         self._launcher = ProcessLauncher(self, self.loop, self._store.descriptors, server)
         self._questions = Questions(self.core, self._store, self._id.hex(), config.address)
+        self.core.tasks.history.clock = time.monotonic
+        self._drivers_here: set[Client] = set()
+        self._meters = Meters()
         self._handlers = self.core.handlers | {
             m.Ask: self._questions.on_ask,
             m.Imported: lambda client, imported: self._launcher.want(imported.modules, imported.are_awaited),
             m.LogLevels: self._on_log_levels,
+            m.Measured: self._meters.on_measured,
+            m.Probed: lambda client, probed: self._observers.probes.on_probed(client, probed),
         }
+        self.loop.accept(config.session_dir, "observers", lambda link: self._observers.add(link))
+
+    @cached_property
+    def _observers(self) -> Observers:
+        """Most nodes are never observed, and so need not import this."""
+        from skate._node.observing.observers import Observers
+        from skate._node.observing.view import View
+
+        parts = self._store, self._launcher.processes, self._drivers_here, self._meters, self._memory
+        return Observers(View(self._id, self.config, self.core, *parts), self.loop, self._answer_observer)
+
+    def _answer_observer(self, question: m.Question, then: Callable[[object], None]) -> None:
+        then(self._questions.read(question))
 
     def _make_core(self) -> Core:
         return Core.private(self._id.hex(), self._pool, self, self._on_unread_error)
@@ -77,7 +101,9 @@ class Node:
         relay = Relay(self.log_file(id.hex()), DriverSink(ours, config.log_to_driver))
         job = Job(id.hex(), config, relay.warn)
         self.relays[job] = relay
-        driver = Client(id, job, link)
+        self._drivers_here.add(driver := Client(id, job, link))
+        if config.entrypoint:
+            self.core.tasks.history.note_driver(job.id, config.pid, config.entrypoint)
         link.listen(m.ToNode, partial(self.on_messages, driver), partial(self._on_driver_gone, driver))
         link.give([*map(os.dup, self._store.descriptors), theirs.detach()])
         link.put(self._welcome(driver))
@@ -129,10 +155,14 @@ class Node:
         self.core.tick()
         self._launcher.tick(now, self._has_spare_cpu())
         self._store.tick(now, self._memory.is_short)
+        if "_observers" in vars(self):
+            self._observers.tick(now)
 
     def _shut_down(self) -> None:
         """Workers with nothing to do get a moment to run their exit handlers."""
         self._handlers = {}
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self.config.session_dir}/observers")
         launcher = self._launcher
         for process in list(launcher.processes.values()):
             (launcher.kill if process.worker.queue else launcher.retire)(process.worker)

@@ -53,6 +53,14 @@ class Questions:
             case m.RemoveGroup(id):
                 if (group := core.groups.live.get(id)) is not None:
                     core.scheduler.remove_group(group)
+            case _:
+                return self.read(question)
+        return None
+
+    def read(self, question: m.Question) -> Any:
+        """The questions whose answer does not depend on who asks."""
+        core = self._core
+        match question:
             case m.ListGroups(None):
                 return [self._describe(group) for group in (*core.groups.removed.values(), *core.groups.live.values())]
             case m.ListGroups(bytes(id)):

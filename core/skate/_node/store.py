@@ -69,6 +69,8 @@ class Store:
         self.descriptors = arena, self.spill.descriptor
         self.on_shortage: Callable[[], object] = lambda: None
         """Frees what is kept only in case it is wanted again."""
+        self.spans: dict[bytes, tuple[int, bool]] = {}
+        """The size of each that a client has asked for, and whether it is on disk."""
         self._waiting: list[Request] = []
         self._last_used = 0.0
 
@@ -80,10 +82,15 @@ class Store:
     def allocate(self, allocate: Allocate, client: Client, number: int, now: float) -> None:
         def answer(place: Place | Failure) -> None:
             if isinstance(place, Place):
-                self._objects.create(allocate.id, client).on_free = place.free
+                self.spans[allocate.id] = allocate.size, place.on_disk
+                self._objects.create(allocate.id, client).on_free = partial(self._free, allocate.id, place)
             client.link.put(Reply.of(number, place[:3] if isinstance(place, Place) else place))
 
         self.reserve(allocate.size, answer, now, client)
+
+    def _free(self, id: bytes, place: Place) -> None:
+        del self.spans[id]
+        place.free()
 
     def reserve(
         self, size: int, then: Callable[[Place | Failure], None], now: float, client: Client | None = None

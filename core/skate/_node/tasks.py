@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from skate._node.clients import Client, Outbox, Worker
+from skate._node.history import History
 from skate._node.objects import Objects
 from skate._wire import limits
 from skate._wire.ids import item_id, result_ids
@@ -70,6 +71,13 @@ class Task(Struct, gc=False, eq=False):
     """Takes its outcome, in place of any objects."""
     away: Any = None
     """Where it is, if it is bound for another node."""
+    origin: bytes | None = None
+    """The parent of one that another node has sent."""
+    submitted: float = 0.0
+    fetching: float = 0.0
+    ready: float = 0.0
+    """These three are as in `history.Attempt`. This one stays 0 if it had no input to wait for."""
+    is_recorded: bool = False
 
     def may_retry(self) -> bool:
         return not self.is_cancelled and (self.work.max_retries < 0 or self.retries_used < self.work.max_retries)
@@ -79,6 +87,7 @@ class Tasks:
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
         self.unfinished: dict[bytes, Task] = {}
+        self.history = History()
 
     def add(self, task: Task, refusal: Failure | None = None) -> None:
         objects, id, returns = self.objects, task.id, task.work.returns
@@ -97,6 +106,7 @@ class Tasks:
     def enter(self, task: Task, refusal: Failure | None = None) -> None:
         """Take on a task whose results need no new objects."""
         id = task.id
+        task.submitted = task.submitted or self.history.clock()
         self.objects.pin(self._kept_by(task))
         self.unfinished[id] = task
         if task.parent is not None and (parent := self.unfinished.get(task.parent)) is not None:
@@ -136,6 +146,7 @@ class Tasks:
             task = satisfied.popleft()
             task.missing -= 1
             if task.missing == 0 and self.unfinished.get(task.id) is task:
+                task.ready = self.history.clock()
                 self._review(task)
 
     def _review(self, task: Task) -> None:
@@ -161,6 +172,8 @@ class Tasks:
 
     def send(self, task: Task, worker: Worker, work: bytes | Work, ticketed: bool = True) -> None:
         task.worker = worker
+        if not worker.queue:
+            worker.busy_since = self.history.clock()
         worker.queue[task.id] = task
         run = Run(task.id, worker.channel.issue_ticket() if ticketed else 0, work, task.args, [], worker.placement)
         if type(run.args) is not bytes:
@@ -174,13 +187,16 @@ class Tasks:
     def on_done(self, task: Task, done: Done) -> None:
         task.worker = None
         if done.retry and task.may_retry():
-            task.retries_used += 1
+            task.retries_used, task.is_recorded = task.retries_used + 1, False
             task.venue.readmit(task)
         else:
             self.finish(task, done.failure or done.results)
 
     def on_lost(self, task: Task, failure: Failure) -> None:
         """Its worker died while it may have been running."""
+        if not task.is_cancelled:
+            self.history.note_failure(task, failure)
+            task.is_recorded = True
         self.on_done(task, Done(task.id, [], 0, failure, retry=True))
 
     def finish(self, task: Task, outcome: Outcome) -> None:
@@ -190,6 +206,8 @@ class Tasks:
         task.worker = None
         if task.is_cancelled:
             outcome = Failure("TaskCancelledError", f"{task.work.name}() was cancelled.", on_purpose=True)
+        if not task.is_recorded and isinstance(outcome, Failure):
+            self.history.note_failure(task, outcome)
         if task.missing:
             objects.undepend(task)
         if task.on_finish is not None:

@@ -15,6 +15,7 @@ from skate._engine import Context, GroupInfo, NodeInfo
 from skate._ray.options import native_group
 from skate._ray.tables import Table
 from skate._ray.values import Ref, Values
+from skate._wire.messages import Series
 
 _USERS = Table("skate")
 _BUNDLE_RESOURCE = re.compile(r".+_group_(\d+_)?[0-9a-f]{36}")
@@ -28,6 +29,12 @@ class ClusterCalls:
 
     def preload(self, modules: list[str]) -> None:
         """There is no fork server to prepare."""
+
+    def measure(self, series: Series, value: float) -> None:
+        metric = _metric(series.name, series.kind, series.description, series.boundaries, tuple(dict(series.tags)))
+        getattr(metric, {"counter": "inc", "gauge": "set", "histogram": "observe"}[series.kind])(
+            value, dict(series.tags)
+        )
 
     def actor_names(self) -> list[tuple[str, str]]:
         return [(found["namespace"], found["name"]) for found in ray.util.list_named_actors(all_namespaces=True)]
@@ -150,3 +157,11 @@ class ClusterCalls:
 
 def _without_bundles(resources: dict[str, float]) -> dict[str, float]:
     return {name: amount for name, amount in resources.items() if amount and not _BUNDLE_RESOURCE.fullmatch(name)}
+
+
+@functools.cache
+def _metric(name: str, kind: str, description: str, boundaries: tuple[float, ...], tag_keys: tuple[str, ...]) -> Any:
+    from ray.util import metrics
+
+    options = {"boundaries": list(boundaries)} if boundaries else {}
+    return getattr(metrics, kind.title())(name, description, tag_keys=tag_keys, **options)

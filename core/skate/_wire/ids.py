@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import count, repeat
 
 NODE_BYTES = 6
+CLIENT_BYTES = 10
 ID_BYTES = 16
 
 
@@ -47,9 +48,26 @@ def constructor_id(actor: bytes) -> bytes:
     return actor + b"+"
 
 
+def is_constructor_id(id: bytes) -> bool:
+    return len(id) % 2 == 1 and id.endswith(b"+")
+
+
+def guest_id(task: bytes) -> bytes:
+    """That of a task which a node has sent to itself, to tell it from the task that it stands for."""
+    return task + b"@"
+
+
+def without_guest_mark(id: bytes) -> bytes:
+    return id[:-1] if len(id) % 2 == 1 and id.endswith(b"@") else id
+
+
 def stay_id(actor: bytes) -> bytes:
     """The task, at the actor's own node, that lasts for as long as some node has the actor."""
     return actor + b"^"
+
+
+def is_stay_id(id: bytes) -> bool:
+    return len(id) % 2 == 1 and id.endswith(b"^")
 
 
 def death_id(actor: bytes) -> bytes:

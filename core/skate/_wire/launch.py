@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from typing import NamedTuple, TypeAlias
 
 from skate._wire.messages import Env, Message
@@ -26,6 +27,9 @@ class JobConfig(Message):
     cwd: str
     log_to_driver: bool
     aliases_ray: bool = False
+    pid: int = 0
+    entrypoint: str = ""
+    """Skate's own tools have none, and are not listed as jobs."""
 
 
 class Membership(Message):
@@ -82,6 +86,14 @@ class Setup(Message):
 def package_folder(session_dir: str, job: str, package: str = "") -> str:
     """Each job has its own copy, since tasks may write to their working directory."""
     return f"{session_dir}/packages/{job}/{package}".rstrip("/")
+
+
+def crash_file(session_dir: str, worker: bytes) -> str:
+    """Where a worker writes its stack as it crashes, or when it is sent `STACK_SIGNAL`."""
+    return f"{session_dir}/logs/crash-{worker.hex()}"
+
+
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 
 class WorkerDescriptors(NamedTuple):

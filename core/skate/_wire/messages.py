@@ -282,6 +282,44 @@ class Done(Message):
     seconds: float
     failure: Failure | None = None
     retry: bool = False
+    began: float = 0.0
+    """By the monotonic clock, which a machine's processes share."""
+    loading_s: float = 0.0
+    """The part of `seconds` that went on the function and its arguments."""
+
+
+class Series(Key, frozen=True):
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    description: str
+    boundaries: tuple[float, ...]
+    tags: tuple[tuple[str, str], ...]
+
+
+class Measured(Message):
+    """A gauge's value, or what to add: to a counter, or to each of a histogram's buckets and lastly its sum."""
+
+    number: int
+    series: list[Series]
+    values: list[list[float]]
+
+
+class Wait(Message):
+    """A thread or coroutine that is waiting for objects."""
+
+    task: bytes | None
+    ids: list[bytes]
+    """The first few."""
+    count: int
+    needs_all: bool
+    is_patient: bool
+    """Whether it is known to have no time limit."""
+
+
+class Probed(Message):
+    number: int
+    waits: list[Wait]
+    stacks: str
 
 
 class Farewell(Message):
@@ -372,6 +410,14 @@ class KvKeys(Message):
     prefix: str
 
 
+class Inspect(Message):
+    """From an observer. The reply has each node's report by its id, or None for one that did not answer."""
+
+    topic: str
+    arguments: dict[str, Any]
+    node: bytes | None = None
+
+
 Question: TypeAlias = (
     Watch
     | Share
@@ -400,8 +446,17 @@ class Ask(Message):
     question: Question
 
 
+class Observe(Message):
+    """An observer is no client, and only reads. It gets a `Reply`."""
+
+    number: int
+    question: Inspect | ListNodes | ListGroups | KvGet | KvKeys
+
+
 ToNode: TypeAlias = (
     Holds
+    | Measured
+    | Probed
     | Export
     | Put
     | Define
@@ -457,13 +512,20 @@ class Interrupt(Message):
     task: bytes
 
 
+class Probe(Message):
+    """Say what the process is waiting for, with `Probed`."""
+
+    number: int
+    wants_stacks: bool
+
+
 class Ended(Message):
     """Why the node is about to close the link."""
 
     failure: Failure
 
 
-ToClient: TypeAlias = Ready | Item | Reply | Interrupt | Consumed | Ended
+ToClient: TypeAlias = Ready | Item | Reply | Interrupt | Consumed | Probe | Ended
 
 
 # From a node to a worker's main thread

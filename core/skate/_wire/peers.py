@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from skate._wire import messages as m
 from skate._wire.launch import JobConfig
@@ -86,6 +86,10 @@ class Visit(Message):
     args: m.Value
     inputs: list[bytes]
     retries_used: int
+    parent: bytes | None
+    age_s: float
+    ready_s: float
+    """How long its inputs have existed."""
 
 
 class Bounce(Message):
@@ -153,6 +157,8 @@ class VisitActor(Message):
     args: m.Value
     inputs: list[bytes]
     retries_used: int
+    parent: bytes | None
+    age_s: float
 
 
 class ClaimName(Message):
@@ -302,6 +308,20 @@ class Unreadable(Message):
     transfer: int
 
 
+# Observing
+
+
+class Inspecting(Message):
+    number: int
+    inspect: m.Inspect
+
+
+class Inspected(Message):
+    number: int
+    report: Any
+    failure: m.Failure | None
+
+
 # Questions for the head, which get a `Reply`
 
 HeadQuestion: TypeAlias = (
@@ -363,6 +383,8 @@ ToPeer: TypeAlias = (
     | Read
     | Unreadable
     | Obsolete
+    | Inspecting
+    | Inspected
     | Petition
     | m.Reply
     | m.Watch

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import itertools
 import threading
-from time import perf_counter
+from time import monotonic
 from typing import Any
 
 from skate._client.payloads import Kept
@@ -51,7 +51,7 @@ class EventLoop:
             self._tasks.add(self.loop.create_task(self._run(*job)))
 
     async def _run(self, task: Running, run: m.Run, find: Finder) -> None:
-        calls, began, handle = self._calls, perf_counter(), asyncio.current_task()
+        calls, began, handle = self._calls, monotonic(), asyncio.current_task()
         assert handle is not None
         if calls.is_leaving:
             return
@@ -63,6 +63,7 @@ class EventLoop:
             if task.is_cancelled:
                 raise asyncio.CancelledError
             args, kwargs = calls.arguments(run)
+            loaded = monotonic()
             value = find()(*args, **kwargs)
             del args, kwargs
             if inspect.iscoroutine(value):
@@ -75,7 +76,7 @@ class EventLoop:
         except BaseException as error:
             calls.fail(task, error, began)
         else:
-            calls.finish(task, m.Done(task.id, results, perf_counter() - began))
+            calls.finish(task, m.Done(task.id, results, monotonic() - began, None, False, began, loaded - began))
         finally:
             task.interrupt = task.wake = None
             self._tasks.discard(handle)

@@ -17,16 +17,12 @@ from typing import NoReturn
 import msgspec
 
 from skate import _processes, _session
-from skate._wire.launch import Setup, Spawn, WorkerDescriptors, package_folder
+from skate._wire.launch import STACK_SIGNAL, Setup, Spawn, WorkerDescriptors, crash_file, package_folder
 from skate._worker import output, virtualenvs
 from skate._worker.engine import WorkerEngine
 from skate._worker.runner import Runner
 
 _Handover = tuple[Setup, WorkerDescriptors, str | None]
-
-
-def crash_file(setup: Setup) -> str:
-    return f"{setup.welcome.session_dir}/logs/crash-{setup.welcome.client.hex()}"
 
 
 def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> NoReturn:
@@ -124,7 +120,9 @@ def _settle_in(setup: Setup, descriptors: WorkerDescriptors) -> None:
         os.set_inheritable(descriptor, False)
     output.install()
     with contextlib.suppress(OSError):  # a full disk only costs the stack of a crash
-        faulthandler.enable(os.open(crash_file(setup), os.O_WRONLY | os.O_CREAT, 0o600), all_threads=False)
+        path = crash_file(setup.welcome.session_dir, setup.welcome.client)
+        faulthandler.enable(stacks := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), all_threads=False)
+        faulthandler.register(STACK_SIGNAL, stacks)
     os.umask(setup.umask)
     resource.setrlimit(resource.RLIMIT_NOFILE, (setup.descriptor_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     env = setup.env

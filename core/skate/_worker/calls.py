@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from time import perf_counter
+from time import monotonic
 from types import CoroutineType
 from typing import Any, NoReturn
 
@@ -35,12 +35,13 @@ class Calls:
         """The actor has asked to end, and starts nothing more."""
 
     def run(self, task: Running, run: m.Run, find: Finder) -> None:
-        began = perf_counter()
+        began = monotonic()
         kept: Kept = []
         self.engine.enter(task)
         try:
             function = find()
             args, kwargs = self.arguments(run)
+            loaded = monotonic()
             if task.work.timeout_s is not None:
                 self._link.send(m.Started(task.id))
             try:
@@ -63,7 +64,7 @@ class Calls:
         except BaseException as error:
             self.fail(task, error, began)
         else:
-            self.finish(task, m.Done(task.id, results, perf_counter() - began))
+            self.finish(task, m.Done(task.id, results, monotonic() - began, None, False, began, loaded - began))
 
     def arguments(self, run: m.Run) -> tuple[Sequence[Any], Kwargs]:
         if run.to_fetch is not None:
@@ -92,7 +93,7 @@ class Calls:
             self._link.send(done)
         except FrameError as error:
             failure = m.Failure("RaySystemError", f"{task.work.name}(): {error}")
-            self._link.send(m.Done(task.id, [], done.seconds, failure))
+            self._link.send(m.Done(task.id, [], done.seconds, failure, began=done.began))
         self.engine.leave(task)
 
     def fail(self, task: Running, error: BaseException, began: float) -> None:
@@ -106,7 +107,7 @@ class Calls:
             failure, retry = m.Failure("TaskCancelledError", ""), False
         else:
             failure, retry = failure_of(error, task.work, self._payloads, kept), is_retried(error, task.work)
-        self.finish(task, m.Done(task.id, [], perf_counter() - began, failure, retry))
+        self.finish(task, m.Done(task.id, [], monotonic() - began, failure, retry, began))
 
     def leave(self, error: SystemExit) -> None:
         self.is_leaving = True

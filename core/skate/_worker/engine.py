@@ -63,6 +63,8 @@ class WorkerEngine(ClientEngine):
         task = current.get() or self.main_task
         return None if task is None else task.id
 
+    current_task = before_call
+
     def begin_waiting(self) -> Callable[[], None] | None:
         """A task lends its CPUs while it waits. An actor keeps them."""
         if (task := self.main_task) is None or self.actor is not None:

@@ -18,7 +18,7 @@ from collections import deque
 
 from skate import _processes
 from skate._wire.framing import READ_BYTES, Decoder, frame
-from skate._wire.launch import Exited, Serving, Spawn, Spawned, Stop, ToServer, WorkerDescriptors
+from skate._wire.launch import Exited, Serving, Spawn, Spawned, Stop, ToServer, WorkerDescriptors, crash_file
 from skate._worker import birth
 
 _WHILE_IMPORTING = {
@@ -110,7 +110,7 @@ class Server:
                 self._leave()
                 return descriptors
             self._workers[pid], self._pids[worker] = worker, pid
-            self._crash_files[pid] = birth.crash_file(spawn.setup)
+            self._crash_files[pid] = crash_file(spawn.setup.welcome.session_dir, worker)
             self._tell(Spawned(worker, pid))
         for descriptor in descriptors:
             os.close(descriptor)

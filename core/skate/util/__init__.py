@@ -31,6 +31,7 @@ __all__ = [
     "kv",
     "list_named_actors",
     "map_unordered",
+    "metrics",
     "multiprocessing",
     "placement_group",
     "placement_group_table",
@@ -39,9 +40,10 @@ __all__ = [
     "register_serializer",
     "remove_placement_group",
     "scheduling_strategies",
+    "state",
 ]
 
-_SUBMODULES = ("client", "joblib", "kv", "multiprocessing", "queue", "sgd")
+_SUBMODULES = ("client", "joblib", "kv", "metrics", "multiprocessing", "queue", "sgd", "state")
 _HOMES = {
     "ActorPool": "actor_pool",
     "Executor": "_executor",
@@ -54,7 +56,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from skate.util import joblib, kv, multiprocessing, queue
+    from skate.util import joblib, kv, metrics, multiprocessing, queue, state
     from skate.util._executor import Executor
     from skate.util._preloading import preload
     from skate.util._serialization import deregister_serializer, inspect_serializability, register_serializer

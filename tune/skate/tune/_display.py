@@ -13,6 +13,7 @@ from typing import Any
 from skate.train._checks import require
 from skate.train._metrics import flatten, score
 from skate.train._storage import Folder
+from skate.tune._panel import Notice
 from skate.tune._plan import Plan
 from skate.tune._sweep import STATUSES, Sweep
 from skate.tune._table import Table, cell, printable, usual_metrics, usual_parameters
@@ -39,6 +40,7 @@ class Display:
         self._best: list[Trial] = []
         self._shown_at = time.monotonic()
         self._failures = 0
+        self._notice = Notice(str(folder))
         for trial in sweep.trials:
             if trial.is_finished():
                 self._rank(trial)
@@ -49,6 +51,8 @@ class Display:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
+        is_whole = kind is None and not self._sweep.count(Trial.PENDING) + self._sweep.count(Trial.PAUSED)
+        self._notice.post("FINISHED" if is_whole else "INTERRUPTED", self._summary())
         if self._own is not None and self._own.should_report(self._sweep.trials, done=True):
             self._own.report(self._sweep.trials, True)
         if not self._is_quiet:
@@ -69,6 +73,8 @@ class Display:
             self._screen.line(f"{trial} reported: {self._describe(trial)}")
 
     def refresh(self) -> None:
+        if self._notice.is_due():
+            self._notice.post("RUNNING", self._summary())
         if self._own is not None and self._own.should_report(self._sweep.trials, done=False):
             self._own.report(self._sweep.trials, False)
         if not self._is_quiet and time.monotonic() - self._shown_at >= self._screen.period_s:
@@ -91,8 +97,6 @@ class Display:
 
     def _rank(self, trial: Trial) -> None:
         """Keep the best that have finished or, without an objective, the latest."""
-        if self._is_quiet:
-            return
         ranked = [trial, *(other for other in self._best if other is not trial)]
         if self._objectives:
             ranked.sort(key=lambda each: (-self._merit(each), each.trial_id))

@@ -17,10 +17,7 @@ from skate._node.lanes import Lane, Route
 from skate._node.tasks import Outcome, Task
 from skate._wire import messages as m
 from skate._wire import peers as p
-from skate._wire.ids import stay_id
-
-_OWN = b"@"
-"""Ends the id of a guest that this node has sent itself, to tell it from the task that it stands for."""
+from skate._wire.ids import guest_id, stay_id, without_guest_mark
 
 _MOVED_AHEAD_S = 0.2
 _MOVED_IN_A_GROUP = 16
@@ -47,6 +44,8 @@ class Guests:
             self._id(peer, visit.id), visitor, venue, work, visit.args, visit.inputs, visit.definition, None, route
         )
         task.retries_used, task.on_finish = visit.retries_used, self._report
+        now = self._tasks.history.clock()
+        task.origin, task.submitted, task.ready = visit.parent, now - visit.age_s, now - visit.ready_s
         self._tasks.enter(task, route.refusal)
 
     def on_call(self, peer: Peer, call: p.VisitActor) -> None:
@@ -57,6 +56,7 @@ class Guests:
         caller = actor.visitor(call.caller, peer)
         task = Task(self._id(peer, call.id), caller, actor, call.work, call.args, call.inputs, b"", None)
         task.retries_used, task.on_finish = call.retries_used, self._report
+        task.origin, task.submitted = call.parent, self._tasks.history.clock() - call.age_s
         self._tasks.enter(task)
 
     def on_cancel(self, peer: Peer, cancel: m.Cancel) -> None:
@@ -74,11 +74,11 @@ class Guests:
         peer.put(m.Yield(id, item.index, self._tasks.objects.ship(peer, item.value)))
 
     def _id(self, peer: Peer, id: bytes) -> bytes:
-        return id + _OWN if peer is self._peers.me else id
+        return guest_id(id) if peer is self._peers.me else id
 
     def _owner(self, task: Task) -> tuple[Peer, bytes]:
         peer = cast(Peer, task.caller.link)
-        return peer, task.id[:-1] if peer is self._peers.me else task.id
+        return peer, without_guest_mark(task.id)
 
     def _report(self, task: Task, outcome: Outcome) -> None:
         peer, id = self._owner(task)

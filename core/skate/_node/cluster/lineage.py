@@ -100,7 +100,8 @@ class Lineage:
             self._revive(input, recipe, node)
         retries_used = recipe.task.retries_used + (node not in recipe.losses)
         recipe.losses.add(node)
-        self._tasks.enter(replace(recipe.task, parent=None, children=None, missing=0, retries_used=retries_used))
+        afresh = {"submitted": 0.0, "fetching": 0.0, "ready": 0.0, "is_recorded": False, "missing": 0}
+        self._tasks.enter(replace(recipe.task, parent=None, children=None, retries_used=retries_used, **afresh))
         objects.unpin(gone)
 
     def _can_follow(self, recipe: Recipe, node: bytes) -> bool:

@@ -47,7 +47,7 @@ class ClusterNode(Node):
         self._store.on_shortage = self._copies.drop_spares
         self._packages = Packages(config.session_dir, self.loop, peers, core.jobs, self._transfers)
         site.core, site.launcher, site.packages = core, self._launcher, self._packages
-        self._drivers = Drivers(self.loop, self._on_greeting)
+        self._drivers = Drivers(self.loop, self._on_greeting, self._drivers_here)
         self._is_cut_off = False
         self.on_admitted: Callable[[records.Record], object] = lambda record: None
 
@@ -61,6 +61,8 @@ class ClusterNode(Node):
             p.Obsolete: lambda peer, news: self._copies.drop_spare(news.blob),
             p.Printed: site.on_printed,
             p.Shown: site.on_shown,
+            p.Inspecting: lambda peer, request: self._observers.on_inspecting(peer, request),
+            p.Inspected: lambda peer, answer: self._observers.on_inspected(peer.id, answer),
         }
         self._as_head = Head(core, site.derive_job) if membership.head is None else None
         if self._as_head is not None:
@@ -186,12 +188,11 @@ class ClusterNode(Node):
 
     def _on_greeting(self, link: Link, configs: list[JobConfig]) -> None:
         if configs and not self._is_stopping:
-            driver = self.add_driver(link, configs[0])
-            self._drivers.connected.add(driver)
-            self.core.jobs.add(driver.job)
+            self.core.jobs.add(self.add_driver(link, configs[0]).job)
 
     def _on_driver_gone(self, driver: Client) -> None:
-        self._drivers.connected.discard(driver)
+        self._drivers_here.discard(driver)
+        self.core.tasks.history.note_departure(driver.job.id)
         if not self._is_stopping:
             self._store.forget(driver)
             self.core.on_driver_gone(driver)
@@ -211,6 +212,9 @@ class ClusterNode(Node):
             self._packages.share(client.job, ask.question.package, answer)
         else:
             questions.ask(self.core, client, ask.question, answer)
+
+    def _answer_observer(self, question: m.Question, then: Callable[[object], None]) -> None:
+        questions.ask(self.core, self.core.nobody, question, then)
 
     def prepare(self, flavor: Flavor, then: Callable[[str | None], None]) -> None:
         def on_installed(failure: m.Failure | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from skate._node.actors import UNKNOWN_ACTOR, death_of
+from skate._node.actors import UNKNOWN_ACTOR, death_of, describe
 from skate._node.clients import Client, Job
 from skate._node.cluster.dispatch import Dispatcher
 from skate._node.cluster.jobs import Jobs
@@ -129,6 +129,12 @@ class Steward:
         while self._askers:
             self._askers.pop().put(located)
 
+    def describe(self) -> dict[str, Any] | None:
+        """None while it is on a node, which knows more."""
+        if (task := self._task) is not None and task.away is not None:
+            return None
+        return describe(self.id, self.request.spec, self.creator, task.retries_used if task else 0, True, self.death)
+
     # As the stay's venue and sender
 
     def expect(self, task: Task) -> None:
@@ -203,6 +209,7 @@ class Steward:
                 stewards.visits.end(task.away, task.id)
             self._dispatcher.withdraw(task)
             self._tasks.finish(task, [])
+        self._tasks.history.note_death(describe(self.id, self.request.spec, self.creator, 0, False, self.death))
         if self.request.spec.name is not None:
             stewards.peers.head.put(p.ReleaseName(self.id))
         stewards.created_by.get(self.creator, {}).pop(self.id, None)

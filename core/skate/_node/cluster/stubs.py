@@ -103,9 +103,8 @@ class Stub:
     def _send(self, task: Task, host: Peer) -> None:
         self._away += 1
         args, inputs = self._visits.begin(task, host), list(task.inputs)
-        host.put(
-            p.VisitActor(task.id, self.actor, self._stay, task.caller.id, task.work, args, inputs, task.retries_used)
-        )
+        past = task.retries_used, task.parent, self._tasks.history.clock() - task.submitted
+        host.put(p.VisitActor(task.id, self.actor, self._stay, task.caller.id, task.work, args, inputs, *past))
 
     def _locate(self) -> None:
         """Only once every call has come back from the last place, so that none can overtake another."""

@@ -35,7 +35,7 @@ class ClusterTasks(Tasks):
 
     def _admit(self, task: Task) -> None:
         if task.caller.is_guest and (absent := self._absent(task)):
-            task.missing = len(absent)
+            task.missing, task.fetching = len(absent), self.history.clock()
             task.venue.expect(task)
             for payload in absent:
                 self.objects.fetch(payload, partial(self._on_fetched, task))

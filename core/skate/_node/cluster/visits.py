@@ -55,7 +55,9 @@ class Visits:
             define = m.Define(lesson, definition.function, definition.work, settled(definition.needs, lane.shape))
             peer.put(p.Teach(define, lane.shape.job.id, lane.depth - 1))
         args = self.begin(task, peer)
-        peer.put(p.Visit(task.id, lesson, args, task.inputs or [], task.retries_used))  # type: ignore[arg-type]
+        now, inputs = self._tasks.history.clock(), cast(list[bytes], task.inputs or [])
+        age_s, ready_s = now - task.submitted, now - (task.ready or task.submitted)
+        peer.put(p.Visit(task.id, lesson, args, inputs, task.retries_used, task.parent, age_s, ready_s))
 
     def forget(self, definition: Definition) -> None:
         for (_, peer), lesson in self._lessons.pop(definition, {}).items():
@@ -73,6 +75,7 @@ class Visits:
 
     def on_done(self, peer: Peer, done: m.Done) -> None:
         if (task := self.end(peer, done.task)) is not None:
+            task.is_recorded = True
             cast(Sender, task.venue).on_finished(task, done)
 
     def on_bounce(self, peer: Peer, bounce: p.Bounce) -> None:

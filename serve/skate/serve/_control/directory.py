@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
 import skate
 from skate.actor import ActorHandle
+from skate.serve._control.state import App
 from skate.serve._records import NAMESPACE
 from skate.serve.config import HTTPOptions
 from skate.serve.exceptions import RayServeException
@@ -47,6 +49,11 @@ def stored(prefix: str = "") -> list[str]:
 
 def delete(key: str) -> None:
     kv.delete(_PREFIX + key)
+
+
+def apps_in(read: Callable[[str], Mapping[str, bytes]]) -> list[App]:
+    """For a reader of the key-value store that has not joined the cluster."""
+    return [msgspec.msgpack.decode(stored, type=App) for stored in read(f"{_PREFIX}app/").values()]
 
 
 def instance() -> Instance | None:

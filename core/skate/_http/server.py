@@ -1,0 +1,35 @@
+"""Puts an application on uvicorn, behind the guard."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from skate._http.guard import Guard, HostPolicy
+
+_REQUESTS_GRACE_S = 2
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        """uvicorn would stop serving, and then die of the signal, before the jobs had been ended."""
+        return contextlib.nullcontext()
+
+
+def make_server(app: ASGIApp, listener: socket.socket, host: str, token: str) -> uvicorn.Server:
+    hosts = HostPolicy(host, listener.getsockname()[0], os.environ.get("SKATE_HTTP_ALLOWED_HOSTS", ""))
+    settings = uvicorn.Config(
+        Guard(app, token, hosts),
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        lifespan="off",
+        timeout_graceful_shutdown=_REQUESTS_GRACE_S,
+    )
+    settings.load()
+    return _Server(settings)

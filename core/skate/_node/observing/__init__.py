@@ -1,0 +1,1 @@
+"""How a node tells observers what it is doing. Nothing here changes anything."""
