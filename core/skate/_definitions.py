@@ -108,6 +108,7 @@ class Interface:
     is_async: bool
     max_task_retries: int = 0
     concurrency_groups: tuple[str, ...] = ()
+    enable_task_events: bool = True
     routines: dict[str, Routine] = field(default_factory=dict, init=False)
     _pickled: bytes | None = field(default=None, init=False)
 
@@ -134,7 +135,8 @@ class Interface:
             import cloudpickle
 
             fields = self.class_name, self.constructor, self.methods, self.is_async
-            self._pickled = cloudpickle.dumps((*fields, self.max_task_retries, self.concurrency_groups))
+            options = self.max_task_retries, self.concurrency_groups, self.enable_task_events
+            self._pickled = cloudpickle.dumps((*fields, *options))
         return self._pickled
 
     def __reduce__(self) -> tuple[Any, ...]:

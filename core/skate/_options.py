@@ -24,6 +24,7 @@ class Options:
     accelerator_type: str | None = None
     runtime_env: dict[str, Any] = field(default_factory=dict)
     scheduling_strategy: Any = None
+    enable_task_events: bool = True
 
     num_returns: int | Literal["streaming"] | None = None
     max_retries: int = 3
@@ -169,9 +170,8 @@ def _checked_later(name: str, value: Any) -> None:
     """`PlacementGroupSchedulingStrategy` checks these together."""
 
 
-_IGNORED: dict[str, Check] = {"enable_task_events": is_flag}
 _PLACED: dict[str, Check] = {
-    **_IGNORED,
+    "enable_task_events": is_flag,
     "name": is_text,
     "num_cpus": is_amount,
     "num_gpus": check_gpus,
@@ -185,7 +185,7 @@ _PLACED: dict[str, Check] = {
     "placement_group_capture_child_tasks": _checked_later,
 }
 _CALLED: dict[str, Check] = {
-    **_IGNORED,
+    "enable_task_events": is_flag,
     "num_returns": _check_returns,
     "retry_exceptions": _check_retry_exceptions,
     "_generator_backpressure_num_objects": _check_backpressure,

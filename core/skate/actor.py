@@ -38,6 +38,7 @@ class ActorClass(Generic[T]):
         fields: dict[str, Any] = {
             "max_task_retries": options.max_task_retries,
             "concurrency_groups": tuple(options.concurrency_groups),
+            "enable_task_events": options.enable_task_events,
         }
         if any(getattr(self._interface, name) != value for name, value in fields.items()):
             self._interface = dataclasses.replace(self._interface, **fields)
@@ -155,7 +156,8 @@ class ActorMethod:
 
 def _routine(interface: Interface, name: str, given: dict[str, Any]) -> Routine:
     parameters, declared = interface.methods[name]
-    return Routine(name, parameters, Options.of({"max_task_retries": interface.max_task_retries} | declared | given))
+    inherited = {"max_task_retries": interface.max_task_retries, "enable_task_events": interface.enable_task_events}
+    return Routine(name, parameters, Options.of(inherited | declared | given))
 
 
 def _check_group(interface: Interface, method_name: str, options: dict[str, Any]) -> None:

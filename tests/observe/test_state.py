@@ -239,3 +239,10 @@ def test_a_private_cluster_is_found_from_a_second_terminal(tmp_path):
 def test_other_engines_are_refused_by_name():
     with skate.init(local_mode=True), pytest.raises(NotImplementedError, match="local mode"):
         state.list_tasks()
+
+
+def test_work_can_be_kept_out_of_the_lists(anywhere):
+    quiet = Keeper.options(enable_task_events=False).remote()
+    skate.get([quiet.keep.remote(0), double.options(enable_task_events=False).remote(1)])
+    skate.get(quiet.keep.options(enable_task_events=True).remote(0))
+    assert states() == [("Keeper.keep", "FINISHED")]

@@ -285,6 +285,7 @@ class ClientEngine(ClusterCalls):
             options.name,
             namespace,
             interface.dumps(),
+            bool(options.enable_task_events),
         )
         kept: Kept = []
         payload, inputs = self.payloads.pack_arguments(interface.constructor, args, kwargs, kept)

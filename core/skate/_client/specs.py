@@ -31,6 +31,7 @@ def work_of(routine: Routine) -> Work:
         concurrency_group=options.concurrency_group,
         max_calls=options.calls_per_process,
         timeout_s=None if options.timeout_s is None else float(options.timeout_s),
+        is_listed=bool(options.enable_task_events),
     )
 
 

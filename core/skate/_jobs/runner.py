@@ -102,7 +102,8 @@ def _supervise(head: Record, submission: Submission, log: BinaryIO, tell: Callab
         options = {"scheduling_strategy": NodeAffinitySchedulingStrategy(head.node, soft=False)}
         given = submission.runtime_env.get("env_vars", {})
         variables = {name: os.environ.get(name) for name in _SET_FOR_WORKERS if name not in given}
-    supervisor: Any = skate.remote(Supervisor, **{"num_cpus": 0, "max_concurrency": 2} | options).remote()
+    own = {"num_cpus": 0, "max_concurrency": 2, "enable_task_events": False}
+    supervisor: Any = skate.remote(Supervisor, **own | options).remote()
     inherited = {key: value for key, value in submission.runtime_env.items() if key != "py_modules"}
     metadata = {"job_submission_id": submission.submission_id, "job_name": submission.submission_id}
     start = supervisor.start.remote(submission.entrypoint, inherited, metadata | submission.metadata, variables)

@@ -110,7 +110,8 @@ class Actor:
         self.death: Failure | None = None
         self.worker: Worker | None = None
         self._actors, self._tasks, self._request = actors, actors.tasks, request
-        definition = Definition(self.id, self.spec.cls, Work(self.spec.class_name, 0), self.spec.needs, self._move_in)
+        work = Work(self.spec.class_name, 0, is_listed=self.spec.is_listed)
+        definition = Definition(self.id, self.spec.cls, work, self.spec.needs, self._move_in)
         self._route = actors.router.route(definition, creator)
         definition.routes.clear()
         self._is_serial = self.spec.mode == "serial"

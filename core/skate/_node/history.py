@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from skate._wire import limits
-from skate._wire.ids import is_constructor_id, is_stay_id
+from skate._wire.ids import is_constructor_id
 from skate._wire.messages import Done, Failure
 
 if TYPE_CHECKING:
@@ -52,11 +52,6 @@ def type_of(id: bytes, is_call: bool) -> str:
     return "ACTOR_CREATION_TASK" if is_constructor_id(id) else "ACTOR_TASK" if is_call else "NORMAL_TASK"
 
 
-def is_users(task: Task) -> bool:
-    """The node makes some tasks for itself."""
-    return bool(task.work.name) and not is_stay_id(task.id)
-
-
 class History:
     def __init__(self) -> None:
         self.clock: Callable[[], float] = float
@@ -88,6 +83,8 @@ class History:
             worker.actor,
         )
         worker.last_run = attempt
+        if not task.work.is_listed:
+            return
         tally = self.tallies.get(name) or self._tally(task)
         tally.seconds += seconds
         if done.failure is None:
@@ -98,7 +95,7 @@ class History:
 
     def note_failure(self, task: Task, failure: Failure) -> None:
         """No worker has reported it."""
-        if is_users(task):
+        if task.work.is_listed:
             origin = task.id, task.work.name, task.caller.job.id, task.parent or task.origin, task.retries_used
             actor = getattr(task.venue, "id", task.source) if task.work.method else None
             attempt = Attempt(*origin, task.submitted, 0, 0, self.clock(), 0, 0, None, None, actor)

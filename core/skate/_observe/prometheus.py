@@ -56,10 +56,10 @@ def exposition(observer: Observer) -> str:
         count = sum(node.alive == is_alive for node in nodes)
         families.add("skate_nodes", "gauge", "Nodes, by state.", {"state": state}, count)
     for node, vitals in observer.reports("vitals").items():
-        for key, family in _VITALS.items():
-            families.add(*family, {"node": node}, vitals[key])
-        for gpu, (key, family) in itertools.product(vitals["gpus"], _GPU.items()):
-            families.add(*family, {"node": node, "gpu": gpu["id"]}, gpu[key])
+        for key, (name, kind, about) in _VITALS.items():
+            families.add(name, kind, about, {"node": node}, vitals[key])
+        for gpu, (key, (name, kind, about)) in itertools.product(vitals["gpus"], _GPU.items()):
+            families.add(name, kind, about, {"node": node, "gpu": gpu["id"]}, gpu[key])
         for name, total in vitals["total"].items():
             free = vitals["free"].get(name, 0)
             for state, amount in (("USED", total - free), ("AVAILABLE", free)) if not name.startswith("node:") else ():

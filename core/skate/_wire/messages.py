@@ -151,6 +151,7 @@ class Work(Key, frozen=True):
     concurrency_group: str = ""
     max_calls: Count = 0
     timeout_s: float | None = None
+    is_listed: bool = True
 
 
 ActorMode: TypeAlias = Literal["serial", "threaded", "async"]
@@ -169,6 +170,8 @@ class ActorSpec(Message):
     namespace: str
     interface: bytes
     """What a handle needs besides the actor's id. The node only passes it on."""
+    is_listed: bool = True
+    """Whether its constructor is."""
 
 
 # From a client to its node

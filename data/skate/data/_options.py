@@ -14,9 +14,9 @@ from skate.data._execution.demands import DEFAULT, Demand
 from skate.data._execution.worker import perform
 from skate.data._steps import Function
 
-_PASSED_ON = ("memory", "resources", "runtime_env", "scheduling_strategy", "accelerator_type")
+_PASSED_ON = ("memory", "resources", "runtime_env", "scheduling_strategy", "accelerator_type", "enable_task_events")
 _RETRIES = ("max_retries", "max_task_retries", "max_restarts")
-_IGNORED = ("max_concurrency", "udf_modifying_row_count", "enable_task_events")
+_IGNORED = ("max_concurrency", "udf_modifying_row_count")
 
 
 @dataclass(kw_only=True)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from skate.fleet._errors import DataError, option
 
-Times = NDArray[np.int64]
+Times: TypeAlias = NDArray[np.int64]
 
 DAY = 86_400 * 10**6
 _LENGTHS = {"W": 7 * DAY, "D": DAY, "h": 3600 * 10**6, "min": 60 * 10**6, "s": 10**6, "ms": 1000, "us": 1}

@@ -59,8 +59,9 @@ def with_baseline(series: Series, method: Method, state: str, error: str) -> Out
 
 
 def _describe(candidate: Candidate, error: BaseException) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    text = f"{candidate.name}: {type(error).__name__}: {error!s:.500} (in {place.name}, line {place.lineno})"
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if last.filename == __file__ else f" (in {last.name}, line {last.lineno})"
+    text = f"{candidate.name}: {type(error).__name__}: {error!s:.500}{place}"
     return text.encode(errors="replace").decode()
 
 

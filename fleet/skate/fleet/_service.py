@@ -169,7 +169,7 @@ def application(folder: Path, num_replicas: int, cache_bytes: int) -> serve.Appl
     here = skate.get_runtime_context().get_node_id()
     (resources,) = (node["Resources"] for node in skate.nodes() if node["NodeID"] == here)
     machine = {name: 0.001 for name in resources if name.startswith("node:") and not name.startswith("node:__")}
-    deployment = serve.deployment(Forecasts).options(
+    deployment: serve.Deployment = serve.deployment(Forecasts).options(
         num_replicas=num_replicas, ray_actor_options={"resources": machine}
     )
     return deployment.bind(folder, cache_bytes)

@@ -6,7 +6,7 @@ Fleets store instances of these classes as pickles, so their names and attribute
 from __future__ import annotations
 
 from statistics import NormalDist
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from skate.fleet._checks import check_count
 
 __all__ = ["Lags", "Model", "Naive", "SeasonalNaive", "StatsForecast"]
 
-Values = NDArray[np.float64]
+Values: TypeAlias = NDArray[np.float64]
 
 
 class Model(Protocol):

@@ -26,7 +26,7 @@ from skate.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 logger = logging.getLogger("skate.tune")
 
-_Runner: Any = skate.remote(TrialRunner)
+_Runner: Any = skate.remote(TrialRunner, enable_task_events=False)
 
 
 @dataclass(eq=False)

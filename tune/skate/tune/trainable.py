@@ -31,6 +31,8 @@ class Trainable:
 
     _last_result: dict[str, Any] | None
 
+    _progress: Progress
+
     def __init__(self, config: dict[str, Any] | None = None) -> None:
         self._begin_trial(config or {})
         self.setup(self.config)
@@ -93,7 +95,8 @@ class Trainable:
             state = json.loads(state_file.read_bytes()) if state_file.exists() else {}
             if state.get("format_version", 0) > _FORMAT_VERSION:
                 raise RuntimeError(f"The checkpoint at {directory} was made by a newer Skate. Upgrade Skate.")
-            before, self._progress = self._progress, Progress(state.get("counters"))
+            before = self._progress
+            self._progress = Progress(state.get("counters"))
             path = Path(directory, state.get("file", "."))
             try:
                 self.load_checkpoint(pickle.loads(path.read_bytes()) if path.name == DICT_FILE else str(path))

@@ -83,7 +83,7 @@ async function overview(get) {
   return [
     h("h2", {}, "Nodes ", samples && faint(`over the last ${span(Math.round(samples.at(-1).time - samples[0].time) || 1)}`)), nodes.map(node),
     waiting.length > 0 && [title("Why work has not finished"), notes(waiting)],
-    title("Tasks"), functionTable(functions.slice(0, 8)), functions.length > 8 && h("p", {}, link({view: "Tasks"}, "All functions")),
+    title("Tasks"), functionTable(functions.slice(0, 8)), functions.length > 8 && h("p", {}, link({view: "Tasks", all: 1}, "All functions")),
     panels.map(({title: name, columns, rows}) => [title(name), table(columns, rows.map(row => row.map((cell, at) => columns[at] === "Status" ? state(cell) : cell)), "None.")]),
   ];
 }
@@ -110,14 +110,14 @@ async function jobs(get, query) {
   ];
 }
 
-async function tasks(get, {name = "", state: wanted = "", task}) {
+async function tasks(get, {name = "", state: wanted = "", task, all}) {
   const list = query => get(`dashboard/tasks?${new URLSearchParams(query)}`), isNarrowed = name || wanted;
   const [functions, found] = await Promise.all([get("dashboard/functions"), list(isNarrowed ? {name, state: wanted} : {state: "FAILED"})]);
   const chosen = found.rows.find(row => row.task_id === task) ?? found.rows[0];
   const why = chosen && !chosen.end_time_ms ? await get(`dashboard/waiting?id=${chosen.task_id}`) : [];
   return [
-    title("Functions"), functionTable(functions.filter(one => !name || one.func_or_class_name === name)),
-    isNarrowed && h("p", {}, link({view: "Tasks"}, "All functions")),
+    title("Functions"), functionTable(functions.filter(one => !name || one.func_or_class_name === name).slice(0, all ? 200 : 10)),
+    (isNarrowed || (!all && functions.length > 10)) && h("p", {}, link({view: "Tasks", all: 1}, "All functions")),
     chosen && (why.length > 0 || chosen.error_message) && [
       h("h2", {}, `${chosen.name} `, code(chosen.task_id)), notes(why), chosen.error_message && h("pre", {}, chosen.error_message)],
     title(isNarrowed ? "Tasks" : "Latest failures"),
@@ -133,14 +133,14 @@ async function tasks(get, {name = "", state: wanted = "", task}) {
 
 async function actors(get, {actor}) {
   const found = await get("dashboard/actors");
-  const chosen = found.rows.find(row => row.actor_id === actor) ?? found.rows.toSorted((a, b) => b.num_pending_calls - a.num_pending_calls)[0];
+  const chosen = found.rows.find(row => row.actor_id === actor) ?? found.rows.toSorted((a, b) => a.is_detached - b.is_detached || b.num_pending_calls - a.num_pending_calls)[0];
   const about = chosen && (chosen.death_cause ? h("pre", {}, chosen.death_cause) : notes(await get(`dashboard/waiting?id=${chosen.actor_id}`)));
   return [
     chosen && [h("h2", {}, `${chosen.class_name} `, code(chosen.actor_id)), about],
     title("Actors"),
-    table(["Actor", "Class", "Name", "State", "Unfinished calls", "Holds", "Process", "Node", "Restarts"], found.rows.map(row => [
-      link({view: "Actors", actor: row.actor_id}, code(row.actor_id)), row.class_name, row.name, state(row.state), whole(row.num_pending_calls),
-      amounts(row.required_resources), row.pid, code(row.node_id), row.num_restarts,
+    table(["Class", "Name", "State", "Unfinished calls", "Holds", "Process", "Node", "Restarts"], found.rows.map(row => [
+      link({view: "Actors", actor: row.actor_id}, row.class_name), row.name, state(row.state), whole(row.num_pending_calls),
+      row.state === "ALIVE" && amounts(row.required_resources), row.pid, code(row.node_id), row.num_restarts,
     ]), "No actor has been made."),
     found.has_more && aside(`These are the first ${found.rows.length}. skate list actors shows more.`),
     found.dropped > 0 && aside(`${whole(found.dropped)} dead actors have been dropped.`),
@@ -154,7 +154,7 @@ async function memory(get) {
     table(["Size", "Objects", "Made by", "Held by"], groups.map(group => [size(group.bytes), whole(group.objects), group.made_by, group.held_by.slice(0, 4).join("; ")]), "The stores are empty."),
     unlisted > 0 && aside(`${size(unlisted)} more is in smaller objects.`),
     title("Stores"),
-    table(["Node", "In memory", "On disk", "Objects"], stores.map(store => [code(store.node_id), `${size(store.used)} of ${size(store.capacity)}`, size(store.spilled), whole(store.count)])),
+    table(["Node", "In memory", "On disk", "Objects made there"], stores.map(store => [code(store.node_id), `${size(store.used)} of ${size(store.capacity)}`, size(store.spilled), whole(store.count)])),
   ];
 }
 

@@ -76,7 +76,7 @@ class Steward:
         self.on_death: Callable[[], object] | None = None
         self._stewards, self._tasks, self._dispatcher = stewards, stewards.tasks, stewards.dispatcher
         spec = request.spec
-        work = m.Work(spec.class_name, 0, spec.max_restarts)
+        work = m.Work(spec.class_name, 0, spec.max_restarts, is_listed=False)
         definition = Definition(self.id, spec.cls, work, spec.needs, cast(Any, self._lodge))
         self._route = stewards.router.route(definition, creator)
         definition.routes.clear()

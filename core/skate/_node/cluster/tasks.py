@@ -67,7 +67,7 @@ class ClusterTasks(Tasks):
 
     def gather(self, client: Visitor, args: Value, inputs: Sequence[bytes], then: Callable[[Outcome], None]) -> None:
         """Call `then` once these can be read on this node. The client's id must be that of no other task."""
-        task = Task(client.id, client, _Gathering(self), Work("", 0), args, inputs, b"", None)
+        task = Task(client.id, client, _Gathering(self), Work("", 0, is_listed=False), args, inputs, b"", None)
         task.on_finish = lambda task, outcome: then(outcome)
         self.enter(task)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from skate._node.actors import Actor
 from skate._node.clients import Worker
-from skate._node.history import Attempt, is_users, type_of
+from skate._node.history import Attempt, type_of
 from skate._node.observing.view import Report, Row, View, slices, wall_offset
 from skate._node.resources import in_units
 from skate._node.tasks import Task
@@ -54,16 +54,16 @@ def state_of(view: View, task: Task) -> str:
 def _own(view: View, tasks: Iterable[Task]) -> list[Task]:
     """One that has been sent away is the other node's to report."""
     unfinished = view.core.tasks.unfinished
-    return [task for task in tasks if task.away is None and is_users(task) and task.id in unfinished]
+    return [task for task in tasks if task.away is None and task.work.is_listed and task.id in unfinished]
 
 
 def _as_attempt(task: Task) -> Attempt:
     worker = task.worker
-    actor = getattr(task.venue, "id", task.source) if task.work.method else worker and worker.actor
+    actor = getattr(task.venue, "id", task.source) if task.work.method else None if worker is None else worker.actor
     origin = task.id, task.work.name, task.caller.job.id, task.parent or task.origin, task.retries_used
     start = began(task, worker) if worker is not None and is_running(task) else 0
-    place = (None, None) if worker is None else (worker.id, worker.pid)
-    return Attempt(*origin, task.submitted, task.fetching, task.ready, start, 0, 0, *place, actor)
+    worker_id, pid = (None, None) if worker is None else (worker.id, worker.pid)
+    return Attempt(*origin, task.submitted, task.fetching, task.ready, start, 0, 0, worker_id, pid, actor)
 
 
 def _row(view: View, attempt: Attempt, state: str, offset: float) -> Row:
@@ -97,10 +97,10 @@ def tasks(view: View, filters: list[Filter], limit: int) -> Report:
 
     def rows_of(items: list[Any], state: str | None) -> Iterable[Row]:
         """Making a row takes many times as long as ruling one out."""
-        for item in items if state else _own(view, items):
-            found, name = state or state_of(view, item), item.name if state else item.work.name
+        for item in _own(view, items) if state is None else items:
+            found, name = (state_of(view, item), item.work.name) if isinstance(item, Task) else (str(state), item.name)
             if admits({"state": found, "name": name, "task_id": without_guest_mark(item.id).hex()}):
-                yield _row(view, item if state else _as_attempt(item), found, offset)
+                yield _row(view, _as_attempt(item) if isinstance(item, Task) else item, found, offset)
 
     rows: list[Row] = []
     sources: dict[str | None, Callable[[], Iterable[Any]]] = {
@@ -149,7 +149,9 @@ def task_counts(view: View) -> Report:
 def attempts(view: View, most: int | None) -> Report:
     """Those that are running, and the latest that reached a worker. Each has the fields of a timeline's `Run`."""
     history, offset, now = view.history, wall_offset(), view.history.clock()
-    running = [_as_attempt(task) for worker in view.workers() for task in worker.queue.values() if is_running(task)]
+    running = [
+        _as_attempt(task) for worker in view.workers() for task in _own(view, worker.queue.values()) if is_running(task)
+    ]
     for attempt in running:
         attempt.seconds = now - attempt.began
     recent = [one for ended in (history.failed, history.finished) for one in islice(reversed(ended), most)]

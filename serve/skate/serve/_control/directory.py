@@ -81,7 +81,7 @@ def start_actor(cls: type, name: str, *args: Any, **options: Any) -> ActorHandle
     """Return the actor with this name, after starting it if there is none."""
     options |= {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
     options.setdefault("scheduling_strategy", "DEFAULT")  # not in the placement group of whoever happens to start it
-    return skate.remote(cls).options(**options).remote(*args)
+    return skate.remote(cls, enable_task_events=False).options(**options).remote(*args)
 
 
 def find() -> ActorHandle[Any] | None:
