@@ -99,6 +99,8 @@ def native_group(id: bytes, bundles: list[dict[str, float]] | None = None) -> An
 def _called(routine: Routine) -> dict[str, Any]:
     options = routine.options
     called: dict[str, Any] = {"name": routine.name, "num_returns": routine.returns}
+    if not options.enable_task_events:
+        called["enable_task_events"] = False
     if options.retry_exceptions:
         called["retry_exceptions"] = [Retryable]
     if options._generator_backpressure_num_objects > 0:

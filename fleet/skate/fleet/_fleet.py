@@ -116,12 +116,9 @@ class Fleet:
         cache_bytes: int = 2**28,
     ) -> str:
         """Deploy the fleet as the Serve application `name`, and return its URL."""
-        import skate
         from skate import serve
         from skate.fleet._service import application
 
         app = application(self.folder, num_replicas, check_count("cache_bytes", cache_bytes, 0))
         serve.run(app, name=name, route_prefix=route_prefix, host=host, port=port)
-        urls = serve.status().urls
-        url = urls.get(skate.get_runtime_context().get_node_id()) or next(iter(urls.values()))
-        return str(url.rstrip("/") + route_prefix.rstrip("/"))
+        return serve.get_url() + route_prefix.rstrip("/")

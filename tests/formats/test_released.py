@@ -1,0 +1,68 @@
+"""What each version of a stored format looked like must open, whole, for ever."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+import skate
+from formats import stored
+from skate import fleet, rl, train, tune
+from skate._jobs.history import History
+from skate.util import sgd
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster():
+    cloudpickle.register_pickle_by_value(stored)
+    with skate.init(num_cpus=2, num_gpus=0):
+        yield
+    cloudpickle.unregister_pickle_by_value(stored)
+
+
+@pytest.fixture(params=[path.name for path in Path(__file__).parent.glob("[0-9]*")])
+def folder(request, tmp_path):
+    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
+
+
+def test_job_records(folder):
+    with contextlib.closing(History(str(folder / "jobs.sqlite"))) as history:
+        assert [(job.submission_id, job.status) for job in history.all()] == [("nightly", "SUCCEEDED")]
+
+
+def test_a_training_run(folder):
+    result = train.Result.from_path(folder / "run")
+    assert result.metrics["epoch"] == result.checkpoint.to_dict()["epoch"] == 1
+    assert stored.trainer(folder).fit().metrics["epoch"] == 2
+
+
+def test_an_experiment(folder):
+    best = tune.Tuner.restore(folder / "experiment", stored.objective).get_results().get_best_result()
+    assert (best.config, best.metrics["loss"], best.checkpoint.to_dict()) == ({"x": 2}, 4, {"x": 2})
+    extended = tune.Tuner.restore(folder / "experiment", stored.objective, num_samples=2).fit()
+    assert sorted(result.metrics["loss"] for result in extended) == [4, 4, 9, 9]
+
+
+def test_a_trainables_checkpoint(folder):
+    (counting := stored.Counting({"step": 1})).restore(folder / "trainable")
+    assert (counting.train()["total"], counting.iteration) == (6, 2)
+
+
+def test_an_sgd_trainers_state(folder):
+    trainer = sgd.TorchTrainer(training_operator_cls=stored.Operator, config={"weight": 0})
+    trainer.load(folder / "sgd.pt")
+    assert trainer.get_model().weight.item() == 7
+    trainer.shutdown()
+
+
+def test_an_algorithms_checkpoint(folder, tmp_path):
+    with rl.Algorithm.from_checkpoint(folder / "algorithm", log_dir=tmp_path) as algorithm:
+        assert algorithm.train()["num_env_steps_sampled_lifetime"] == 64
+
+
+def test_a_fleet(folder):
+    frame = fleet.Fleet(folder / "fleet").predict(horizon=4)
+    assert frame["forecast"].tolist() == [1, 2, 3, 1] and str(frame["ds"][1].date()) == "2025-02-28"
+    assert fleet.fit(stored.SALES, folder / "fleet", **stored.FLEET).status().version == 1
