@@ -13,9 +13,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
 
-# Ray lives apart from the environment, so that nothing else can import it by accident.
+# Ray lives apart from the environment, so that nothing else can import it by accident. No signal interrupts its waits.
 test-ray: $(VENV)/.dev $(VENV)/ray-$(RAY_VERSION)
-	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray --timeout-method=thread $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -74,6 +74,13 @@ def start(ray_cluster):
     skate.shutdown()
 
 
+@pytest.fixture(scope="module")
+def shared():
+    """One cluster for a module's tests."""
+    with skate.init(num_cpus=2, num_gpus=0):
+        yield
+
+
 @pytest.fixture
 def cluster(start, request):
     if not request.config.getoption("--two-nodes"):

@@ -38,8 +38,12 @@ class RayCluster:
         if nodes != self._nodes:
             self.stop()
             self._cluster, self._nodes = self.ray.cluster_utils.Cluster(), nodes
-            for options in nodes:
-                self._cluster.add_node(**{"object_store_memory": 2**30, "include_dashboard": False} | options)
+            try:
+                for options in nodes:
+                    self._cluster.add_node(**{"object_store_memory": 2**30, "include_dashboard": False} | options)
+            except BaseException:
+                self.stop()  # since Ray would try to join what is left for twenty minutes
+                raise
             os.environ["RAY_ADDRESS"] = os.environ["SKATE_ADDRESS"] = self.address
 
     def start(self, **options):

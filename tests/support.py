@@ -1,5 +1,6 @@
 """Helpers for tests on real processes."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import cloudpickle
 import psutil
 import pytest
 
@@ -21,6 +23,16 @@ def until(condition, timeout=20):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
         time.sleep(0.01)
     return result
+
+
+@contextlib.contextmanager
+def by_value(*modules):
+    """Workers cannot import the tests' modules, so what is in these is sent to them."""
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    yield
+    for module in modules:
+        cloudpickle.unregister_pickle_by_value(module)
 
 
 def is_gone(pid):

@@ -8,6 +8,7 @@ from probes import Counter, MiB, call, echo, free, held, stays_pending
 from support import until
 
 pytestmark = pytest.mark.conformance
+WHOLE = pytest.mark.not_on_ray("its nodes have whole amounts")
 
 
 @pytest.mark.parametrize(
@@ -18,8 +19,8 @@ pytestmark = pytest.mark.conformance
         ({"num_cpus": 3}, {"num_cpus": 2}, 1),
         ({"num_cpus": 1}, {"num_cpus": 0.25}, 4),
         ({"resources": {"licence": 1}}, {"resources": {"licence": 1}}, 1),
-        ({"resources": {"licence": 0.3}}, {"num_cpus": 0, "resources": {"licence": 0.1}}, 3),
-        ({"resources": {"licence": 2e-4}}, {"num_cpus": 0, "resources": {"licence": 1e-4}}, 2),
+        pytest.param({"resources": {"licence": 0.3}}, {"num_cpus": 0, "resources": {"licence": 0.1}}, 3, marks=WHOLE),
+        pytest.param({"resources": {"licence": 2e-4}}, {"num_cpus": 0, "resources": {"licence": 1e-4}}, 2, marks=WHOLE),
         ({"_memory": 300 * MiB}, {"num_cpus": 0, "memory": 100 * MiB}, 3),
         ({"num_gpus": 1}, {"num_cpus": 0, "num_gpus": 0.2}, 5),
     ],
@@ -125,6 +126,7 @@ def test_strategies_and_the_nodes_own_resource_fit_one_node(cluster, strategy):
     assert skate.get(echo.options(scheduling_strategy=strategy, resources=resources).remote(1)) == 1
 
 
+@pytest.mark.not_on_ray("what cannot fit waits for more nodes")
 def test_accelerator_type_asks_for_that_resource(start):
     start(resources={"accelerator_type:A100": 1})
     assert skate.get(echo.options(accelerator_type="A100").remote(1)) == 1

@@ -198,6 +198,7 @@ def test_json_reads_the_same_however_it_was_saved(save, content):
         ('{"a": 1}\n{"a": "x"}\n', "'a' has values of two types"),
         ('{"a": 1}\n{"a": \n', "JSON"),
         ('[{"a": 1}', "not valid JSON"),
+        ('{"a": 1}\n{"a": Infinity}\n', "the line .*Infinity.* is not standard JSON"),
         ("[1, 2]", "each row must be an object"),
         ('{"a": 1}\nnull\n', "each row must be an object"),
         ('{"a": 18446744073709551615}\n', "'a' has the integer 18446744073709551615"),
@@ -248,3 +249,10 @@ def test_what_is_written_reads_back(tmp_path, kind, compression):
     getattr(data.from_items(rows), f"write_{kind}")(tmp_path, compression=compression)
     found = getattr(data, f"read_{kind}")(tmp_path)
     assert found.take_all() == rows and found.schema().types[2] == pa.int64()
+
+
+def test_the_nan_that_python_writes_is_a_missing_number(save):
+    rows = [{"x": float("nan"), "s": 'NaN \\" NaN'}, {"x": 1.5, "s": ""}]
+    for content in (json.dumps(rows), "\n".join(map(json.dumps, rows))):
+        frame = data.read_json(save(content, "t.json")).to_pandas()
+        assert (frame["x"].isna().tolist(), frame["s"][0]) == ([True, False], rows[0]["s"])

@@ -1,7 +1,5 @@
-import cloudpickle
 import pytest
 
-import skate
 import support
 from fleet import shops
 from skate import fleet
@@ -9,19 +7,8 @@ from skate import fleet
 
 @pytest.fixture(autouse=True, scope="module")
 def _helpers_travel_by_value(request):
-    for module in (support, shops, request.module):
-        cloudpickle.register_pickle_by_value(module)
-    yield
-    for module in (support, shops):
-        cloudpickle.unregister_pickle_by_value(module)
-
-
-@pytest.fixture(scope="module")
-def shared():
-    """One cluster for a module's tests."""
-    skate.init(num_cpus=2, num_gpus=0)
-    yield
-    skate.shutdown()
+    with support.by_value(support, shops, request.module):
+        yield
 
 
 @pytest.fixture

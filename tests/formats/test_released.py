@@ -4,22 +4,19 @@ import contextlib
 import shutil
 from pathlib import Path
 
-import cloudpickle
 import pytest
 
-import skate
 from formats import stored
 from skate import fleet, rl, train, tune
 from skate._jobs.history import History
 from skate.util import sgd
+from support import by_value
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _cluster():
-    cloudpickle.register_pickle_by_value(stored)
-    with skate.init(num_cpus=2, num_gpus=0):
+def _programs_travel_by_value(shared):
+    with by_value(stored):
         yield
-    cloudpickle.unregister_pickle_by_value(stored)
 
 
 @pytest.fixture(params=[path.name for path in Path(__file__).parent.glob("[0-9]*")])

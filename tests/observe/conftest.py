@@ -1,4 +1,3 @@
-import cloudpickle
 import pytest
 from click.testing import CliRunner
 
@@ -9,10 +8,9 @@ from skate.cluster_utils import Cluster
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _helpers_travel_by_value():
-    cloudpickle.register_pickle_by_value(support)
-    yield
-    cloudpickle.unregister_pickle_by_value(support)
+def _helpers_travel_by_value(request):
+    with support.by_value(support, request.module):
+        yield
 
 
 @pytest.fixture(params=["private", "two nodes"])

@@ -1,4 +1,3 @@
-import cloudpickle
 import pytest
 
 import skate
@@ -8,11 +7,8 @@ from train import training
 
 @pytest.fixture(autouse=True, scope="module")
 def _helpers_travel_by_value(request):
-    for module in (support, training, request.module):
-        cloudpickle.register_pickle_by_value(module)
-    yield
-    for module in (support, training):
-        cloudpickle.unregister_pickle_by_value(module)
+    with support.by_value(support, training, request.module):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as arrow
@@ -25,7 +26,7 @@ from skate.data._plan import Need
 
 _ROWS_AT_ONCE = 2**14
 _ONE_LINE = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*(\n|\Z)")
-_SCALAR = re.compile(rb'null|true|false|-?[0-9.]+|"[^"]*"')
+_NAN = re.compile(rb'("(?:[^"\\]|\\.)*")|NaN')
 _BY_HAND = "To keep such values, use read_text() and call json.loads in map()."
 
 
@@ -85,6 +86,8 @@ class JSON(LineFormat):
         try:
             table = arrow.read_json(pa.BufferReader(data), reading, parsing)
         except ARROW_ERRORS as error:
+            if b"NaN" in data and (standard := _NAN.sub(lambda found: found[1] or b"null", data)) != data:
+                return self._parse(file, standard, kinds)  # Python writes NaN, which JSON does not have
             raise BadFileError(file.path, _explained(str(error), data)) from None
         for name, column in zip(table.column_names, table.columns, strict=True):
             if name not in self.column_types and _may_be_rounded(column):
@@ -118,11 +121,14 @@ def _explained(message: str, data: bytes) -> str:
         return f"the column {found[1]!r} has values of two types, {found[2]} and {found[3]}. {_BY_HAND}"
     if "timestamp" in message:
         return f'{message}. A column began with times, and has other text. Pass column_types={{NAME: "string"}}.'
-    lines = [line for line in data.splitlines() if line.strip()]
-    if stray := next((line for line in lines if _SCALAR.fullmatch(line)), None):
-        return f"each row must be an object, but one is {stray.decode().strip():.80}. {_BY_HAND}"
-    row = re.search(r"in row (\d+)", message)
-    return f"{message}, near {lines[min(int(row[1]), len(lines) - 1)].decode()!r:.100}." if row else f"{message}."
+    for line in filter(bytes.strip, data.splitlines()):
+        try:
+            row = msgspec.json.decode(line)
+        except msgspec.DecodeError as error:
+            return f"the line {line.decode()!r:.100} is not standard JSON ({error}). {_BY_HAND}"
+        if not isinstance(row, dict):
+            return f"each row must be an object, but one is {row!r:.80}. {_BY_HAND}"
+    return f"{message}."
 
 
 def _leaves(column: Any) -> list[Any]:
