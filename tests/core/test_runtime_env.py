@@ -70,7 +70,8 @@ def test_env_vars_expand_variables(start, monkeypatch):
 
 def test_variables_that_python_reads_at_start_take_effect(cluster, tmp_path):
     write_files(tmp_path, {"on_the_path.py": "VALUE = 1"})
-    assert run_in({"env_vars": {"PYTHONPATH": str(tmp_path)}}, attribute, "on_the_path", "VALUE") == 1
+    path = ":".join([str(tmp_path), *sys.path])  # where Ray is, on that engine
+    assert run_in({"env_vars": {"PYTHONPATH": path}}, attribute, "on_the_path", "VALUE") == 1
     assert run_in({"env_vars": {"PYTHONHASHSEED": "0"}}, lambda: sys.flags.hash_randomization) == 0
 
 

@@ -110,7 +110,7 @@ def make_tensor():
         pytest.param(lambda: {"in": [np.ones(4 * MiB)]}, lambda value: value["in"][0].sum(), id="numpy"),
         pytest.param(lambda: pd.DataFrame({"a": np.ones(4 * MiB)}), lambda value: value.a.values.sum(), id="pandas"),
         pytest.param(lambda: pa.table({"a": np.ones(4 * MiB)}), lambda value: value[0].to_numpy().sum(), id="arrow"),
-        pytest.param(make_tensor, lambda value: value.sum().item(), id="torch"),
+        pytest.param(make_tensor, lambda value: value.sum().item(), id="torch", marks=pytest.mark.not_on_ray("it copies")),
     ],
 )
 def test_ten_gets_of_a_large_value_copy_nothing(make, total):
@@ -128,7 +128,7 @@ def anonymous_bytes():
     return memory.rss - memory.shared
 
 
-@pytest.mark.parametrize("rows", [3, 100_000])
+@pytest.mark.parametrize("rows", [3, pytest.param(100_000, marks=pytest.mark.not_on_ray("large frames are read-only"))])
 def test_frames_and_tables_are_equal(rows):
     frame = pd.DataFrame({"number": np.arange(rows), "when": pd.Timestamp("2020-01-01"), "word": "text"})
     frame["kind"] = pd.Categorical(frame.number % 2)

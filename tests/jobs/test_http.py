@@ -70,8 +70,10 @@ def test_strangers_and_other_sites_are_refused_everywhere(head, headers, status)
     with httpx.Client(base_url=head.url, headers=headers, trust_env=False) as stranger:
         assert stranger.post("/api/jobs/", json={"entrypoint": "true"}).status_code == status
         assert stranger.put("/api/packages/gcs/a.zip", content=zipped({})).status_code == status
-        for path in ("/", "/api/version", "/api/jobs/", f"/api/jobs/?token={TOKEN}"):
+        for path in ("/metrics", "/api/dashboard/nodes", "/api/version", "/api/jobs/", f"/api/jobs/?token={TOKEN}"):
             assert stranger.get(path).status_code == status
+        # The page that asks for the token is open to all but other sites.
+        assert stranger.get("/").status_code == (403 if headers.keys() & {"Origin", "Sec-Fetch-Site"} else 200)
     with pytest.raises(InvalidStatus, match=str(status)):
         tail(head, "any", headers)
     assert head.client.list_jobs() == before

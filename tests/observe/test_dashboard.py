@@ -55,6 +55,7 @@ class TestOnAHead:
             job = head.submit("python main.py", submission_id="bank", runtime_env=project(machine / "p", main=PROGRAM))
             until(lambda: "waiting for" in head.client.get_job_logs(job), 90)
             until(lambda: "Deadlock" in head.http.get("/api/dashboard/waiting").text)
+            until(lambda: re.search(r'"store_used": ?[1-9]', head.http.get("/api/dashboard/nodes").text))
             yield head
 
     @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import skate
@@ -57,7 +59,7 @@ def test_actor_death_waits_for_the_last_life(either):
 
 def test_actor_death_does_not_keep_the_actor_alive(either):
     death = util.actor_death(Idle.remote())
-    assert "handle" in skate.get(death)
+    assert re.search("last handle|all references", skate.get(death))  # the second is Ray's wording
 
 
 def test_actor_death_needs_a_handle():

@@ -175,6 +175,7 @@ def test_each_bundle_keeps_its_own_gpu(start):
     assert again == [first, second]
 
 
+@pytest.mark.not_on_ray("an actor's group lasts as long as its job")
 def test_only_a_detached_group_outlives_the_actor_that_made_it(cluster):
     def make(_):
         return [placement_group([{"CPU": 0.5}], lifetime=lifetime) for lifetime in (None, "detached")]
@@ -190,9 +191,11 @@ def test_node_affinity(either):
     def on(node, soft):
         return own_group.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft)).remote()
 
-    assert skate.get([on(skate.get_runtime_context().get_node_id(), False), on("00" * 6, True)]) == [None, None]
+    here = skate.get_runtime_context().get_node_id()
+    nowhere = "0" * len(here)
+    assert skate.get([on(here, False), on(nowhere, True)]) == [None, None]
     with pytest.raises(exceptions.TaskUnschedulableError):
-        skate.get(on("00" * 6, False))
+        skate.get(on(nowhere, False))
 
 
 @pytest.mark.parametrize(

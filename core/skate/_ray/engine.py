@@ -26,6 +26,7 @@ from skate._ray.values import Ref, Values, stale
 from skate._ray.waiting import Waiting
 from skate._refs import ObjectRefGenerator
 from skate.actor import ActorHandle
+from skate.exceptions import RaySystemError
 
 if TYPE_CHECKING:
     from skate._engine import Results
@@ -55,6 +56,8 @@ class RayEngine(ClusterCalls):
     def check_open(self, ref: Ref) -> None:
         """Called without a connection, Ray would start a cluster."""
         if not self._is_open:
+            if ref in self._waiting.abandoned:
+                raise RaySystemError(f"skate.shutdown() was called before {ref} was ready.")
             raise stale(ref)
 
     def shutdown(self) -> None:

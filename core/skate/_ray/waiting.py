@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from skate._ray.values import Ref
 
@@ -25,6 +25,8 @@ class _Watch:
 class Waiting:
     def __init__(self) -> None:
         self._watches: WeakKeyDictionary[Ref, _Watch] = WeakKeyDictionary()
+        self.abandoned: WeakSet[Ref] = WeakSet()
+        """What was still awaited at shutdown."""
 
     def call_when_ready(self, ref: Ref, callback: Callable[[], object]) -> Callable[[], None]:
         if (watch := self._watches.get(ref)) is None:
@@ -47,6 +49,8 @@ class Waiting:
         return None
 
     def release_all(self) -> None:
-        for watch in list(self._watches.values()):
+        for ref, watch in list(self._watches.items()):
+            if not watch.future.done():
+                self.abandoned.add(ref)
             watch.fire()
         self._watches.clear()
