@@ -48,7 +48,7 @@ class RayCluster:
 
     def start(self, **options):
         """Like `skate.init`, which on Ray takes no options for nodes."""
-        self.provide({name: options.pop(name) for name in NODE_OPTIONS if name in options})
+        self.provide({name.lstrip("_"): options.pop(name) for name in NODE_OPTIONS if name in options})
         if options or self._is_used:
             self.ray.shutdown()
         elif not self.ray.is_initialized():

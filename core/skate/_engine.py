@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from skate._definitions import Code, Interface, Routine
     from skate._options import Options
     from skate._refs import ObjectRef, ObjectRefGenerator
-    from skate._wire.messages import Series
+    from skate._wire.series import Series
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -160,6 +160,7 @@ def test_omp_num_threads_set_by_the_user_is_kept(start, monkeypatch):
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="libraries cap their threads at the number of cores")
 @pytest.mark.usefixtures("no_thread_settings")
+@pytest.mark.not_on_ray("a worker keeps the thread pools of its first task")
 def test_libraries_really_use_that_many_threads(start):
     pytest.importorskip("torch")
 

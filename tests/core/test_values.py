@@ -110,7 +110,9 @@ def make_tensor():
         pytest.param(lambda: {"in": [np.ones(4 * MiB)]}, lambda value: value["in"][0].sum(), id="numpy"),
         pytest.param(lambda: pd.DataFrame({"a": np.ones(4 * MiB)}), lambda value: value.a.values.sum(), id="pandas"),
         pytest.param(lambda: pa.table({"a": np.ones(4 * MiB)}), lambda value: value[0].to_numpy().sum(), id="arrow"),
-        pytest.param(make_tensor, lambda value: value.sum().item(), id="torch", marks=pytest.mark.not_on_ray("it copies")),
+        pytest.param(
+            make_tensor, lambda value: value.sum().item(), id="torch", marks=pytest.mark.not_on_ray("it copies")
+        ),
     ],
 )
 def test_ten_gets_of_a_large_value_copy_nothing(make, total):

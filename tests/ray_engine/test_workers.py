@@ -35,6 +35,8 @@ def test_workers_need_only_ray(ray_cluster, tmp_path):
 
         @skate.remote
         def outer(queue):
+            from skate.util import metrics
+            metrics.Counter("calls").inc()
             queue.put(list(skate.map(abs, [-1, -2])))
             return sys.prefix, skate.__file__
 

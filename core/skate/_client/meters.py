@@ -6,7 +6,8 @@ import bisect
 
 from skate._client.ledger import Ledger
 from skate._client.link import Link
-from skate._wire.messages import Measured, Series
+from skate._wire.messages import Measured
+from skate._wire.series import Series
 
 
 class Meters:

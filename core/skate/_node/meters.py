@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from skate._node.clients import Client
 from skate._wire import limits
-from skate._wire.messages import Measured, Series
+from skate._wire.messages import Measured
+from skate._wire.series import Series
 
 
 class Meters:

@@ -9,7 +9,7 @@ import msgspec
 
 from skate._observe import tables
 from skate._observe.observer import Observer
-from skate._wire.messages import Series
+from skate._wire.series import Series
 
 _VITALS = {
     "cpu_busy_s": ("skate_node_cpu_busy_seconds_total", "counter", "Time that the machine's CPUs have worked."),

@@ -15,7 +15,7 @@ from skate._engine import Context, GroupInfo, NodeInfo
 from skate._ray.options import native_group
 from skate._ray.tables import Table
 from skate._ray.values import Ref, Values
-from skate._wire.messages import Series
+from skate._wire.series import Series
 
 _USERS = Table("skate")
 _BUNDLE_RESOURCE = re.compile(r".+_group_(\d+_)?[0-9a-f]{36}")

@@ -57,7 +57,7 @@ def translate(error: Any, values: Values | None = None) -> Exception:
             return _task_error(values, text, *details) if details else _own(kind, text)
         if isinstance(cause, ray.exceptions.RayError):
             return translate(cause, values)
-        return RayTaskError(error.function_name, str(error), cause).as_instanceof_cause()
+        return RayTaskError(getattr(error, "function_name", "a task"), str(error), cause).as_instanceof_cause()
     kinds = (_RENAMED.get(kind.__name__, kind.__name__) for kind in type(error).__mro__)
     kind, text = next(kind for kind in kinds if kind in exceptions.__all__), str(error)
     if kind == "ActorDiedError" and "placement group was removed" in text:

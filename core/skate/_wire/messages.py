@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from skate import exceptions
 from skate._wire import limits
 from skate._wire.ids import node_of
+from skate._wire.series import Series
 
 STREAMING = -1
 """`Work.returns` for a generator whose items are published one by one."""
@@ -289,14 +290,6 @@ class Done(Message):
     """By the monotonic clock, which a machine's processes share."""
     loading_s: float = 0.0
     """The part of `seconds` that went on the function and its arguments."""
-
-
-class Series(Key, frozen=True):
-    name: str
-    kind: Literal["counter", "gauge", "histogram"]
-    description: str
-    boundaries: tuple[float, ...]
-    tags: tuple[tuple[str, str], ...]
 
 
 class Measured(Message):

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from skate import _engine
-from skate._wire.messages import Series
+from skate._wire.series import Series
 
 __all__ = ["Counter", "Gauge", "Histogram"]
 
