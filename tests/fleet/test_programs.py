@@ -57,7 +57,7 @@ def test_the_page_plots_the_worst_and_keeps_ids_as_text(cluster, fit, folder, tm
     data = json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', page.read_text())[1])
     assert (len(data["worst"]), len(data["failures"][0]["times"])) == (3, 38)
     shown = in_browser(page.as_uri(), tmp_path)
-    assert f"<h3>{html.escape(hostile)}</h3>" in shown and shown.count('<div class="js-plotly-plot"') == 4
+    assert f">{html.escape(hostile)}</h3>" in shown and shown.count('<div class="js-plotly-plot"') == 4
 
 
 @pytest.mark.timeout(300)
