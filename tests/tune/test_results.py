@@ -177,6 +177,7 @@ def test_a_misspelt_name_elsewhere_lists_the_metrics(fit, caplog):
     assert [message.count("['deep/gain', 'loss', ") for message in caplog.messages] == [1, 1, 1]
     with pytest.raises(ValueError, match=r"needs 'los'.*'loss'"):
         fit(follow, {"curve": "late"}, stop=stopper.TrialPlateauStopper("los"))
+    assert tune.get_checkpoint() is None  # the abandoned trial's is not the driver's
 
 
 def test_callbacks_hear_everything_in_order(fit):

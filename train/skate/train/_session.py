@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
@@ -103,7 +104,9 @@ def activate(session: Session) -> Iterator[None]:
 
 
 def current() -> Session | None:
-    return _of_thread.get() or (_of_process[-1] if _of_process else None)
+    # In local mode the main thread is the driver's, and a killed function's thread may linger beside it.
+    may_be_helper = _of_process and threading.current_thread() is not threading.main_thread()
+    return _of_thread.get() or (_of_process[-1] if may_be_helper else None)
 
 
 def current_or_default() -> Session:
