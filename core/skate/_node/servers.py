@@ -65,12 +65,14 @@ class Servers:
 
     def _on_messages(self, server: Server, messages: list[FromServer]) -> None:
         for message in messages:
-            if not isinstance(message, Serving):
-                if isinstance(message, Exited):
-                    server.workers.discard(message.worker)
-                self._on_news(message)
-            elif server is self._warming:
-                self._serving, self._warming, self._has_forked_cold = server, None, False
+            if isinstance(message, Serving):
+                server.modules |= set(message.modules)
+                if server is self._warming:
+                    self._serving, self._warming, self._has_forked_cold = server, None, False
+                continue
+            if isinstance(message, Exited):
+                server.workers.discard(message.worker)
+            self._on_news(message)
 
     def _on_death(self, server: Server) -> None:
         self._all.remove(server)

@@ -123,6 +123,8 @@ class Stop(Message):
 class Serving(Message):
     """The server has imported its modules, and is still safe to fork."""
 
+    modules: list[str]  # the preloadable ones that it has, including those that the others brought along
+
 
 class Spawned(Message):
     worker: bytes

@@ -18,7 +18,17 @@ from collections import deque
 
 from skate import _processes
 from skate._wire.framing import READ_BYTES, Decoder, frame
-from skate._wire.launch import Exited, Serving, Spawn, Spawned, Stop, ToServer, WorkerDescriptors, crash_file
+from skate._wire.launch import (
+    PRELOADABLE,
+    Exited,
+    Serving,
+    Spawn,
+    Spawned,
+    Stop,
+    ToServer,
+    WorkerDescriptors,
+    crash_file,
+)
 from skate._worker import birth
 
 _WHILE_IMPORTING = {
@@ -77,7 +87,7 @@ class Server:
         poll.register(self._connection, select.POLLIN)
         poll.register(self._woken, select.POLLIN)
         with contextlib.suppress(ConnectionError):
-            self._tell(Serving())
+            self._tell(Serving([name for name in PRELOADABLE if name in sys.modules]))
             while True:
                 ready = dict(poll.poll())
                 if self._woken.fileno() in ready:
