@@ -77,6 +77,7 @@ def main():
     parser.add_argument("--ray", metavar="PYTHON", help="the interpreter of an environment with ray[data]")
     parser.add_argument("--rounds", type=int, default=3, help="the runs of each side (default: 3)")
     parser.add_argument("--rows", type=int, default=4_000_000, help="scale also takes ten times as many")
+    parser.add_argument("--store-mib", type=int, help="for scale (default: a quarter of the larger dataset)")
     options = parser.parse_args()
     if obstacle := sandbox.obstacle():
         sys.exit(f"Cannot isolate the benchmark: {obstacle}.")
@@ -96,7 +97,7 @@ def main():
             compare.show([name, *(compare.number(np.median(rate)) for rate in rates.values()), *ratios])
         return
 
-    store_bytes = max(2**26, 10 * options.rows * ROW_BYTES // 4)
+    store_bytes = (options.store_mib or 0) * 2**20 or max(2**26, 10 * options.rows * ROW_BYTES // 4)
     compare.show([f"With a store of {store_bytes / 2**20:,.0f} MiB", "Rows", "Seconds", "Peak MiB"])
     for rows in (options.rows, 10 * options.rows):
         rounds = [measure(skate, "Skate", rows, store_bytes) for _ in range(options.rounds)]

@@ -132,8 +132,8 @@ def test_a_folder_that_cannot_be_used_is_explained(fit, folder):
         fit(sales(1))
 
 
-@pytest.mark.parametrize(("cost_s", "expected"), [(1, 1), (0.0101, 10), (1e-6, 1000)])
-def test_batches_grow_to_a_tenth_of_a_second(cost_s, expected):
+@pytest.mark.parametrize(("cost_s", "expected"), [(1, 1), (0.0101, 20), (1e-6, 1000)])
+def test_batches_grow_to_a_fifth_of_a_second(cost_s, expected):
     packer = Packer(Series(str(n), 0, bytes(80)) for n in range(10**5))
     for _ in range(12):
         batch = packer.next_batch()

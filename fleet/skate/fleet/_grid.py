@@ -132,11 +132,13 @@ class Spacing:
             commonest = np.argsort(-counts, kind="stable")[:1000]
             return Counter(dict(zip(found[commonest].tolist(), counts[commonest].tolist(), strict=True)))
 
-        spacing, distinct = cls(distances(wall), distances(wall - offset)), np.unique(wall)
+        on_the_wall, distinct = distances(wall), pd.unique(wall)
+        spacing = cls(on_the_wall, distances(wall - offset) if offset.any() else on_the_wall.copy())
         if not are_dates:
-            text = pd.Series(distinct.astype(str))
             patterns = {"%Y%m": r"(19|20)\d\d(0[1-9]|1[0-2])", "%Y%m%d": r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d"}
-            spacing.compact_dates = {form for form, pattern in patterns.items() if text.str.fullmatch(pattern).all()}
+            spacing.compact_dates = {
+                form for form, pattern in patterns.items() if all(re.fullmatch(pattern, str(one)) for one in distinct)
+            }
             return spacing
         dates = pd.DatetimeIndex(distinct.astype("datetime64[us]"))
         spacing.months, spacing.weekdays = distances(_months(wall)), set(dates.dayofweek)

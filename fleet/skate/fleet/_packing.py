@@ -17,9 +17,9 @@ from skate.fleet._selection import fit_series, with_baseline
 from skate.fleet._series import Series
 from skate.fleet._settings import Method
 
-_TASK_S = 0.1
+_TASK_S = 0.2
 """Long enough to hide a task's overhead, and short enough for the workers to finish together."""
-_PATIENCE_S = 5 * _TASK_S
+_PATIENCE_S = 3 * _TASK_S
 """After this long a task hands back the series that it has not begun."""
 _MOST_SERIES, _MOST_BYTES = 1000, 2**23
 _MISHAPS = (exceptions.TaskTimeoutError, exceptions.WorkerCrashedError, exceptions.OutOfMemoryError)

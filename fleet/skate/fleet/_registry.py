@@ -67,7 +67,7 @@ class Entry(NamedTuple):
 
 
 def pack_path(folder: Path, number: int) -> Path:
-    return folder / PACKS / f"{number:06}.pack"
+    return folder.joinpath(PACKS, f"{number:06}.pack")
 
 
 @contextlib.contextmanager

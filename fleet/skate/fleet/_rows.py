@@ -148,6 +148,9 @@ def ordered(parsed: pa.Table) -> pa.Table:
     """Rows with one time are ordered too, so that their sum does not depend on the table's order."""
     utc = pc.subtract(parsed["wall"], parsed["offset"].fill_null(0))
     keyed = parsed.add_column(1, "utc", utc)
+    is_later = pc.and_(pc.equal(parsed["key"][1:], parsed["key"][:-1]), pc.greater(utc[1:], utc[:-1]))
+    if pc.all(pc.or_(is_later, pc.greater(parsed["key"][1:], parsed["key"][:-1]))).as_py():
+        return parsed  # as most tables are saved
     return parsed.take(pc.sort_indices(keyed, [(name, "ascending") for name in keyed.column_names]))
 
 

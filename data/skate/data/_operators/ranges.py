@@ -33,9 +33,9 @@ class Ranges:
     def __call__(self, table: pa.Table, position: int) -> tuple[pa.Table, np.ndarray]:
         keys, is_reached = self.keys.of(table), self.positions <= position
         first = keys.column(0)
-        is_simple = keys.num_columns == 1 and columns.is_number(first.type) and len(self.bounds) <= _FEW_BOUNDS
-        if is_simple and not first.null_count:
-            return table, self._by_comparing(first.to_numpy(), is_reached)
+        if keys.num_columns == 1 and columns.is_number(first.type) and not first.null_count:
+            find = self._by_comparing if len(self.bounds) <= _FEW_BOUNDS else self._by_searching
+            return table, find(first.to_numpy(), is_reached)
         # The sort is stable, so a bound's place in the input decides its place among equal keys.
         early, late = self.bounds.filter(is_reached), self.bounds.filter(~is_reached)
         order = self.keys.order(pa.concat_tables([early, keys, late])).to_numpy()
@@ -49,6 +49,21 @@ class Ranges:
         for bound, is_inclusive in zip(self.bounds.column(0).to_pylist(), is_reached.tolist(), strict=True):
             if bound is not None:
                 partitions += tests[is_inclusive](values, values.dtype.type(bound))
+        return partitions
+
+    def _by_searching(self, values: np.ndarray, is_reached: np.ndarray) -> np.ndarray:
+        """There are 2n + 1 places among n distinct bounds: between two of them, or on one."""
+        bounds = self.bounds.column(0).drop_null().to_numpy()  # nulls are last, and no value is past them
+        if not len(bounds):
+            return np.zeros(len(values), np.uint32)
+        distinct, which = np.unique(bounds, return_inverse=True)
+        below = np.searchsorted(distinct, values)
+        places = 2 * below + (distinct.take(below, mode="clip") == values)
+        # On the way up through the places, a bound is passed on arriving at its own place, or on leaving it.
+        is_descending = any(self.keys.descending)
+        passed_at = 2 * which + 1 + (is_reached[: len(bounds)] == is_descending)
+        passed = np.bincount(passed_at, minlength=2 * len(distinct) + 1).cumsum().astype(np.uint32)
+        partitions: np.ndarray = (len(bounds) - passed if is_descending else passed).take(places)
         return partitions
 
 
