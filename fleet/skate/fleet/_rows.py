@@ -150,7 +150,7 @@ def ordered(parsed: pa.Table) -> pa.Table:
     keyed = parsed.add_column(1, "utc", utc)
     is_later = pc.and_(pc.equal(parsed["key"][1:], parsed["key"][:-1]), pc.greater(utc[1:], utc[:-1]))
     if pc.all(pc.or_(is_later, pc.greater(parsed["key"][1:], parsed["key"][:-1]))).as_py():
-        return parsed  # as most tables are saved
+        return parsed.take(np.arange(len(parsed)))  # a copy, since a slice would be pickled with all of its source
     return parsed.take(pc.sort_indices(keyed, [(name, "ascending") for name in keyed.column_names]))
 
 
