@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from skate._wire import limits
 from skate._wire.ids import is_constructor_id
@@ -18,9 +19,10 @@ if TYPE_CHECKING:
 
 OTHERS = "(others)"
 _ERROR_CHARS = 4000
+_IN_A_PACK, _PACKS_IN_A_SLICE = 50, 40
 
 
-class Attempt(Struct, gc=False):
+class Attempt(Struct, gc=False, array_like=True):
     """Times are the node's clock's. One that never reached a worker has none but the first."""
 
     id: bytes
@@ -41,6 +43,37 @@ class Attempt(Struct, gc=False):
     error: tuple[str, str] | None = None
 
 
+class Archive:
+    """The latest attempts, encoded in packs.
+
+    Kept as objects, they would be freed long after they had left the CPU's cache, which slows every task.
+    """
+
+    _decode = msgpack.Decoder(list[Attempt]).decode
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._packs: deque[bytes] = deque(maxlen=-(-most // _IN_A_PACK))
+        self._loose: list[Attempt] = []
+
+    def __len__(self) -> int:
+        return min(self._most, len(self._packs) * _IN_A_PACK + len(self._loose))
+
+    def append(self, attempt: Attempt) -> None:
+        (loose := self._loose).append(attempt)
+        if len(loose) == _IN_A_PACK:
+            self._packs.append(msgpack.encode(loose))
+            loose.clear()
+
+    def slices(self) -> Iterator[list[Attempt]]:
+        """Newest first, and of a copy, so that the node can go on in between."""
+        room, packs = self._most - len(self._loose), reversed(list(self._packs))
+        yield self._loose[::-1]
+        while some := [one for pack in islice(packs, _PACKS_IN_A_SLICE) for one in reversed(self._decode(pack))][:room]:
+            yield some
+            room -= len(some)
+
+
 class Tally(Struct, gc=False):
     type: str
     finished: int = 0
@@ -56,7 +89,7 @@ class History:
     def __init__(self) -> None:
         self.clock: Callable[[], float] = float
         """A running node sets it."""
-        self.finished: deque[Attempt] = deque(maxlen=limits.FINISHED_TASKS_KEPT)
+        self.finished = Archive(limits.FINISHED_TASKS_KEPT)
         self.failed: deque[Attempt] = deque(maxlen=limits.FAILED_TASKS_KEPT)
         """These are apart, so that successes do not push them out."""
         self.tallies: dict[str, Tally] = {}

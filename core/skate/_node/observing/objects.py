@@ -111,7 +111,7 @@ def holders(view: View, ids: list[bytes]) -> Report:
 def makers(view: View, ids: list[bytes]) -> Report:
     """For each id, the task that returned it and the process that minted it, as far as this node knows them."""
     wanted, tasks = set(map(task_of, ids)), dict[bytes, str]()
-    for some in slices(chain(view.history.finished, view.history.failed)):
+    for some in chain(view.history.finished.slices(), slices(view.history.failed)):
         tasks |= {id: attempt.name for attempt in some if (id := without_guest_mark(attempt.id)) in wanted}
         yield None
     tasks |= {id: task.work.name for id in wanted if (task := view.core.tasks.unfinished.get(id)) is not None}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from skate._node.actors import Actor
@@ -103,15 +103,15 @@ def tasks(view: View, filters: list[Filter], limit: int) -> Report:
                 yield _row(view, _as_attempt(item) if isinstance(item, Task) else item, found, offset)
 
     rows: list[Row] = []
-    sources: dict[str | None, Callable[[], Iterable[Any]]] = {
-        None: view.core.tasks.unfinished.values,
-        "FAILED": lambda: reversed(history.failed),
-        "FINISHED": lambda: reversed(history.finished),
+    sources: dict[str | None, Callable[[], Iterable[list[Any]]]] = {
+        None: lambda: slices(view.core.tasks.unfinished.values()),
+        "FAILED": lambda: slices(reversed(history.failed)),
+        "FINISHED": history.finished.slices,
     }
     wanted = next((str(value).upper() for key, test, value in filters if (key, test) == ("state", "=")), None)
     for state, source in sources.items():
         if wanted is None or wanted == state or (state is None and wanted not in sources):
-            for some in slices(source()):
+            for some in source():
                 if len(rows) > limit:
                     break
                 for row in filter(matches, rows_of(some, state)):
@@ -154,7 +154,8 @@ def attempts(view: View, most: int | None) -> Report:
     ]
     for attempt in running:
         attempt.seconds = now - attempt.began
-    recent = [one for ended in (history.failed, history.finished) for one in islice(reversed(ended), most)]
+    finished = chain.from_iterable(history.finished.slices())
+    recent = [*islice(reversed(history.failed), most), *islice(finished, most)]
     rows = []
     for is_over, source in ((False, running), (True, recent)):
         for some in slices(source):
