@@ -68,3 +68,11 @@ def test_a_local_path_is_used_only_on_the_drivers_node(nodes, tmp_path):
     data.range(ROWS).map_batches(placed("made"), resources={"far": 1}).write_parquet(f"local://{tmp_path}")
     ds = data.read_parquet(f"local://{tmp_path}").materialize()
     assert ds.count() == ROWS and "on 1 node" in ds.stats()
+
+
+def test_a_local_path_works_on_a_head_without_cpus(tmp_path):
+    with Cluster(initialize_head=True, head_node_args={"num_cpus": 0}) as cluster:
+        cluster.add_node(num_cpus=2)
+        with skate.init(cluster.address):
+            data.range(100).write_csv(f"local://{tmp_path}")
+            assert column(data.read_csv(f"local://{tmp_path}").sort("id")) == list(range(100))

@@ -27,6 +27,7 @@ from skate.exceptions import ObjectLostError, RaySystemError
 from skate.util import get_current_placement_group, preload
 from skate.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+_WIDTH_WITHOUT_CPUS = 2
 _LEAST_BLOCK_BYTES = 2**20
 FETCH_ATTEMPTS = 4
 
@@ -167,6 +168,8 @@ class Run:
         if not (first := list(itertools.islice(calls, 1))):
             return
         grant = ledger.grant(demand, after.demands)
+        if not demand.shape() and not demand.is_pool and _is_pinned_without_cpus(demand):
+            grant = replace(grant, width=min(grant.width, _WIDTH_WITHOUT_CPUS), num_cpus=0, is_self_limited=True)
         options = self._options(stats.name, demand, grant)
         crew: Crew = Pool(work, grant, options, demand) if demand.is_pool else Tasks(work, grant, options)
         if isinstance(crew, Pool):
@@ -263,3 +266,11 @@ def _inputs(origin: Origin) -> list[Block]:
         Block(source.living[output] if isinstance(source, Origin) else source, rows, 0, None, sources, start)
         for source, output, (start, rows, sources) in origin.ingredients
     ]
+
+
+def _is_pinned_without_cpus(demand: Demand) -> bool:
+    """As when a `local://` path is on a head that offers none."""
+    strategy = demand.options.get("scheduling_strategy")
+    if not isinstance(strategy, NodeAffinitySchedulingStrategy) or strategy.soft:
+        return False
+    return any(node["NodeID"] == strategy.node_id and node["Resources"].get("CPU", 0) < 1 for node in skate.nodes())
