@@ -29,6 +29,7 @@ def start_children():
 BUSY_DRIVER = """
     import os, signal, subprocess, sys, time, skate
 
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
     skate.init(num_cpus=2, object_store_memory=2**23, object_spilling_directory="spill", _temp_dir="temp")
 
     @skate.remote
