@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -61,6 +62,7 @@ def under_torchrun(steps: int, output: Path, averages: bool) -> None:
     if torch.distributed.get_rank() == 0:
         output.write_text(json.dumps(rate))
     torch.distributed.destroy_process_group()
+    os._exit(0)  # since a Gloo thread that frees its last tensor while Python is finalising aborts the process
 
 
 def measure(launcher: list[str], role: str, steps: int) -> tuple[float, float]:
