@@ -21,7 +21,7 @@ from skate._ray.options import Work, actor_options, group_of, method_options, ta
 from skate._ray.sentry import Sentry
 from skate._ray.shells import interface_of
 from skate._ray.streams import RayStream
-from skate._ray.tenants import Tenants
+from skate._ray.tenants import Tenants, cancel_unfinished
 from skate._ray.values import Ref, Values, stale
 from skate._ray.waiting import Waiting
 from skate._refs import ObjectRefGenerator
@@ -150,7 +150,7 @@ class RayEngine(ClusterCalls):
 
     def cancel(self, ref: Ref, force: bool, recursive: bool) -> None:
         if self._is_open:
-            ray.cancel(ref._state, force=force, recursive=recursive)
+            cancel_unfinished(ref._state, force=force, recursive=recursive)
 
     def remove_group(self, id: bytes) -> None:
         super().remove_group(id)

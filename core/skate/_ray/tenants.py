@@ -53,4 +53,10 @@ class Tenants:
 
 def _end(refs: list[Ref]) -> None:
     for ref in refs:
-        (ray.kill if isinstance(ref._state, ray.actor.ActorHandle) else ray.cancel)(ref._state)
+        (ray.kill if isinstance(ref._state, ray.actor.ActorHandle) else cancel_unfinished)(ref._state)
+
+
+def cancel_unfinished(native: Any, **options: bool) -> None:
+    """Ray aborts the caller if it is asked to cancel a task between storing its result and marking it finished."""
+    if not ray.wait([native], timeout=0, fetch_local=False)[0]:
+        ray.cancel(native, **options)
