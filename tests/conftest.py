@@ -67,6 +67,13 @@ def ray_cluster(_shared_ray):
 
 
 @pytest.fixture
+def no_history(ray_cluster):
+    """For a new cluster on Ray, where a shared one remembers removed groups and may still hold objects."""
+    if ray_cluster is not None:
+        ray_cluster.stop()
+
+
+@pytest.fixture
 def start(ray_cluster):
     """Call it with `init`'s options. The cluster has two CPUs unless told otherwise, and ends with the test."""
     init = skate.init if ray_cluster is None else ray_cluster.start

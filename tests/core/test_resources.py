@@ -25,7 +25,7 @@ WHOLE = pytest.mark.not_on_ray("its nodes have whole amounts")
         ({"num_gpus": 1}, {"num_cpus": 0, "num_gpus": 0.2}, 5),
     ],
 )
-def test_exactly_as_many_tasks_run_as_fit(start, gate, cluster_options, task_options, at_once):
+def test_exactly_as_many_tasks_run_as_fit(no_history, start, gate, cluster_options, task_options, at_once):
     start(**cluster_options)
     refs = [held.options(**task_options).remote(gate) for _ in range(at_once + 2)]
     gate.arrivals(at_once)
@@ -104,7 +104,7 @@ def test_blocked_task_gives_back_its_cpus_and_nothing_else(start, gate, block):
     parent = call.options(num_cpus=2, num_gpus=1, resources={"licence": 1})
     ref = parent.remote(lambda: len(block([held.remote(gate)])))
     gate.arrivals(1)
-    assert (free("CPU"), free("GPU"), free("licence")) == (1, 0, 0)
+    until(lambda: (free("CPU"), free("GPU"), free("licence")) == (1, 0, 0))
     gate.open()
     skate.get(ref)
     until(lambda: skate.available_resources() == skate.cluster_resources())

@@ -67,6 +67,7 @@ def test_skate_never_starts_ray(ray_cluster, options, error, message):
 
 
 def test_auto_without_a_cluster_fails(ray_cluster, tmp_path):
+    ray_cluster.stop()
     source = "import skate; skate.init(engine='ray')"
     result = run_script(tmp_path, source, env=UNSET | {"RAY_TMPDIR": str(tmp_path)}, check=False)
     assert "ConnectionError" in result.stderr

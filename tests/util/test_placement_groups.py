@@ -44,7 +44,7 @@ def test_the_name_is_both_a_function_and_a_module():
     assert skate.util.placement_group is module.placement_group
 
 
-def test_a_group_describes_itself(either):
+def test_a_group_describes_itself(no_history, either):
     group = placement_group([{"CPU": 1}, {"CPU": 0.5}], strategy="STRICT_PACK", name="team")
     assert skate.get(group.ready()) == group
     assert group.wait()
