@@ -40,9 +40,8 @@ def test_used_up_resources_are_absent(start, gate):
     start(resources={"licence": 1})
     held.options(num_cpus=0.5, resources={"licence": 1}).remote(gate)
     gate.arrivals(1)
-    available = skate.available_resources()
-    assert available["CPU"] == 1.5
-    assert "licence" not in available
+    until(lambda: free("CPU") == 1.5)
+    assert "licence" not in skate.available_resources()
 
 
 def test_task_that_needs_no_cpu_runs_on_a_full_node(cluster, gate):
@@ -73,7 +72,7 @@ def test_actor_holds_a_cpu_only_if_it_names_a_resource(start, options, cpus_held
     start(num_gpus=1, resources={"licence": 1})
     actor = Counter.options(**options).remote()
     skate.get(actor.pid.remote())
-    assert free("CPU") == 2 - cpus_held
+    until(lambda: free("CPU") == 2 - cpus_held)
     skate.kill(actor)
     until(lambda: skate.available_resources() == skate.cluster_resources())
 
