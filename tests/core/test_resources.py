@@ -36,11 +36,17 @@ def test_exactly_as_many_tasks_run_as_fit(no_history, start, gate, cluster_optio
     until(lambda: skate.available_resources() == skate.cluster_resources())
 
 
-def test_used_up_resources_are_absent(start, gate):
+@pytest.fixture
+def holds(ray_cluster):
+    """Skate's view of free resources is exact at once. Ray's lags, and so is waited for."""
+    return (lambda condition: condition()) if ray_cluster is None else until
+
+
+def test_used_up_resources_are_absent(start, gate, holds):
     start(resources={"licence": 1})
     held.options(num_cpus=0.5, resources={"licence": 1}).remote(gate)
     gate.arrivals(1)
-    until(lambda: free("CPU") == 1.5)
+    assert holds(lambda: free("CPU") == 1.5)
     assert "licence" not in skate.available_resources()
 
 
@@ -68,11 +74,11 @@ def test_task_waiting_for_one_resource_does_not_block_the_others(start, gate):
         ({"num_cpus": 2}, 2),
     ],
 )
-def test_actor_holds_a_cpu_only_if_it_names_a_resource(start, options, cpus_held):
+def test_actor_holds_a_cpu_only_if_it_names_a_resource(start, holds, options, cpus_held):
     start(num_gpus=1, resources={"licence": 1})
     actor = Counter.options(**options).remote()
     skate.get(actor.pid.remote())
-    until(lambda: free("CPU") == 2 - cpus_held)
+    assert holds(lambda: free("CPU") == 2 - cpus_held)
     skate.kill(actor)
     until(lambda: skate.available_resources() == skate.cluster_resources())
 
@@ -98,12 +104,12 @@ def test_actor_waits_for_its_resources(cluster):
     [skate.get, skate.wait, lambda refs: list(skate.as_completed(refs))],
     ids=["get", "wait", "as_completed"],
 )
-def test_blocked_task_gives_back_its_cpus_and_nothing_else(start, gate, block):
+def test_blocked_task_gives_back_its_cpus_and_nothing_else(start, gate, holds, block):
     start(num_gpus=1, resources={"licence": 1})
     parent = call.options(num_cpus=2, num_gpus=1, resources={"licence": 1})
     ref = parent.remote(lambda: len(block([held.remote(gate)])))
     gate.arrivals(1)
-    until(lambda: (free("CPU"), free("GPU"), free("licence")) == (1, 0, 0))
+    assert holds(lambda: (free("CPU"), free("GPU"), free("licence")) == (1, 0, 0))
     gate.open()
     skate.get(ref)
     until(lambda: skate.available_resources() == skate.cluster_resources())

@@ -14,6 +14,7 @@ from ray.exceptions import RayError as NativeError
 from skate._definitions import Code, Interface, Routine, load_interface
 from skate._engine import Args, Kwargs
 from skate._options import Options
+from skate._ray.cancelling import cancel_unfinished
 from skate._ray.cluster import ClusterCalls
 from skate._ray.definitions import Definitions
 from skate._ray.errors import translate
@@ -21,7 +22,7 @@ from skate._ray.options import Work, actor_options, group_of, method_options, ta
 from skate._ray.sentry import Sentry
 from skate._ray.shells import interface_of
 from skate._ray.streams import RayStream
-from skate._ray.tenants import Tenants, cancel_unfinished
+from skate._ray.tenants import Tenants
 from skate._ray.values import Ref, Values, stale
 from skate._ray.waiting import Waiting
 from skate._refs import ObjectRefGenerator

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import ray
 
+from skate._ray.cancelling import cancel_unfinished
 from skate._ray.values import Ref
 from skate.exceptions import (
     ActorPlacementGroupRemoved,
@@ -54,9 +55,3 @@ class Tenants:
 def _end(refs: list[Ref]) -> None:
     for ref in refs:
         (ray.kill if isinstance(ref._state, ray.actor.ActorHandle) else cancel_unfinished)(ref._state)
-
-
-def cancel_unfinished(native: Any, **options: bool) -> None:
-    """Ray aborts the caller if it is asked to cancel a task between storing its result and marking it finished."""
-    if not ray.wait([native], timeout=0, fetch_local=False)[0]:
-        ray.cancel(native, **options)
