@@ -60,6 +60,25 @@ def test_two_pools_share_two_cpus(cluster, options):
     assert column(ds) == list(range(40))
 
 
+def test_an_actor_that_starts_too_late_for_work_hides_no_result(cluster, tmp_path, monkeypatch):
+    class Late:
+        def __init__(self):
+            if not is_first(tmp_path / "started"):
+                until((tmp_path / "called").exists)
+
+        def __call__(self, batch):
+            (tmp_path / "called").touch()
+            time.sleep(0.3)
+            return batch
+
+    def wait_backwards(refs, wait=skate.wait, **options):
+        """Of several refs that are ready, Ray may choose the same one each time."""
+        return wait(refs[::-1], **options)
+
+    monkeypatch.setattr(skate, "wait", wait_backwards)
+    assert column(data.range(1).map_batches(Late, concurrency=2)) == [0]
+
+
 def test_trials_that_hold_every_cpu_can_each_run_a_dataset(cluster, tmp_path):
     from skate import tune
 

@@ -115,7 +115,9 @@ class Dispatcher:
 
     def _collect(self, timeout_s: float) -> None:
         self.run.tick()
-        ready, _ = skate.wait([*self._running, *self.crew.awaited()], timeout=timeout_s, fetch_local=False)
+        # Room is taken up only for a waiting job. Without one, its ref would stay ready, and end every wait at once.
+        room = self.crew.awaited() if self._waiting else []
+        ready, _ = skate.wait([*self._running, *room], timeout=timeout_s, fetch_local=False)
         if ready and ready[0] in self._running:
             self._conclude(ready[0])
         elif self.demand.speculative:
