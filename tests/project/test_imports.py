@@ -21,6 +21,7 @@ FORBIDDEN = {
     "_http": {"_node", "_head", "_worker"},
 }
 BUILDS_ON = {
+    "common": set(),
     "data": set(),
     "serve": set(),
     "train": set(),
@@ -77,9 +78,15 @@ def test_a_library_uses_only_the_public_core_and_the_libraries_below_it(library)
         for name in imports(ast.parse(path.read_bytes()), ".".join(path.parent.relative_to(ROOT / library).parts))
     }
     assert "ray" not in {parts[0] for parts in used}
-    outside = {parts for parts in used if parts[0] == "skate" and not {library, *BUILDS_ON[library]} & {*parts[1:2]}}
+    allowed = {library, *BUILDS_ON[library], "_common"}
+    outside = {parts for parts in used if parts[0] == "skate" and not allowed & {*parts[1:2]}}
     assert not {parts for parts in outside if BUILDS_ON.keys() & {*parts[1:2]}}
     assert not {parts for parts in outside if any(re.match("_[a-z]", part) for part in parts)}
+
+
+def test_the_core_imports_no_library_except_to_give_it_an_old_name():
+    found = importers("skate", ["skate._common", *(f"skate.{library}" for library in BUILDS_ON)])
+    assert {path.parent for path in found} == {Path("skate/util/sgd")}
 
 
 def test_nothing_else_imports_the_alias_statically():

@@ -142,4 +142,4 @@ def test_the_package_loads_lazily_and_names_its_extra(tmp_path):
         from skate.rl import PPOConfig
     """
     errors = run_script(tmp_path, source, command=(sys.executable,), check=False).stderr
-    assert "skate.rl needs gymnasium. Run `pip install gymnasium`" in errors
+    assert "skate.rl needs gymnasium, which is not installed. Run `pip install gymnasium`" in errors

@@ -29,7 +29,7 @@ def configs(space, num_samples=1, **options):
         (tune.choice(["a", "b"]), {"a", "b"}),
         (tune.choice(np.array([3, 5])), {3, 5}),
     ],
-    ids=repr,
+    ids=lambda value: repr(sorted(value) if isinstance(value, set) else value),
 )
 def test_a_discrete_domain_gives_exactly_its_values(domain, values):
     drawn = {config["x"] for config in configs({"x": domain}, 300)}

@@ -1,17 +1,14 @@
 """Datasets that stream through tasks and actors, with Ray Data's interface."""
 
+# ruff: noqa: E402
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-if _missing := [name for name in ("numpy", "pandas", "pyarrow", "rich") if not importlib.util.find_spec(name)]:
-    raise ModuleNotFoundError(
-        f'skate.data needs {", ".join(_missing)}. Run `pip install {" ".join(_missing)}`, or `pip install ".[data]"` '
-        "in a clone of Skate.",
-        name=_missing[0],
-    )
+from skate._common.packages import check_installed
+
+check_installed("data")
 
 # Arrow loads these on first use, which every new worker would pay for in its first task.
 import pandas  # noqa: F401

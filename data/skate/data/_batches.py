@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
+from skate._common.checks import check_choice
 from skate.data import _columns as columns
-from skate.data._checks import check_choice
 from skate.data._tables import EMPTY
 
 Row = dict[str, Any]

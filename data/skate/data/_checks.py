@@ -1,26 +1,11 @@
-"""Checks for arguments, with errors that name the argument and the remedy."""
+"""Checks of columns' names, and of the options that datasets lack."""
 
 from __future__ import annotations
 
-import difflib
-import importlib
-import numbers
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-
-def check_count(name: str, value: Any, least: int = 1, *, optional: bool = False) -> None:
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-
-
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+from skate._common.text import hint
 
 
 def names(what: str, given: Any, *, may_be_empty: bool = False) -> tuple[str, ...]:
@@ -38,9 +23,9 @@ def names(what: str, given: Any, *, may_be_empty: bool = False) -> tuple[str, ..
 def check_columns(wanted: Iterable[str], present: Collection[str]) -> None:
     for name in wanted:
         if name not in present:
-            nearest = difflib.get_close_matches(name, present, n=1)
-            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            raise MissingColumnError(f"There is no column {name!r}. The columns are {list(present)}.{hint}")
+            raise MissingColumnError(
+                f"There is no column {name!r}. The columns are {list(present)}.{hint(name, present)}"
+            )
 
 
 class MissingColumnError(KeyError, ValueError):
@@ -53,10 +38,3 @@ class MissingColumnError(KeyError, ValueError):
 def refuse(function: str, options: Mapping[str, Any]) -> None:
     if given := [name for name, value in options.items() if value is not None]:
         raise TypeError(f"{function}() does not support the option {given[0]!r}. See docs/data.md for those it has.")
-
-
-def optional_module(name: str, package: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise ImportError(f"This needs the package {package}. Run `pip install {package}`.") from error

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import skate
-from skate.data._checks import check_count, refuse
+from skate._common.checks import check_optional_count
+from skate.data._checks import refuse
 from skate.data._execution.demands import DEFAULT, Demand
 from skate.data._execution.worker import perform
 from skate.data._steps import Function
@@ -31,7 +32,7 @@ class ActorPoolStrategy:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            check_count(name, value, optional=True)
+            check_optional_count(name, value)
         if self.size and (self.min_size or self.max_size):
             raise ValueError("Give either size, or min_size and max_size.")
         self.min_size, self.max_size = self.size or self.min_size or 1, self.size or self.max_size
@@ -46,7 +47,7 @@ class TaskPoolStrategy:
     size: int | None = None
 
     def __post_init__(self) -> None:
-        check_count("size", self.size, optional=True)
+        check_optional_count("size", self.size)
 
 
 def function_and_demand(method: str, target: Any, options: Mapping[str, Any]) -> tuple[Function, Demand]:
@@ -103,7 +104,7 @@ def _strategy(compute: Any, concurrency: Any, is_class: bool) -> ActorPoolStrate
             raise ValueError(f"concurrency must be a number, or (least, most) for a class, not {concurrency!r}.")
         return ActorPoolStrategy(**dict(zip(("min_size", "max_size", "initial_size"), concurrency, strict=False)))
     if compute is None:
-        check_count("concurrency", concurrency, optional=True)
+        check_optional_count("concurrency", concurrency)
         return ActorPoolStrategy(size=concurrency) if is_class else TaskPoolStrategy(concurrency)
     if compute in ("actors", "tasks"):
         compute = ActorPoolStrategy() if compute == "actors" else TaskPoolStrategy()

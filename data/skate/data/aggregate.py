@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from skate._common.checks import check_count
 from skate.data import _batches as batches
 from skate.data import _columns as columns
 from skate.data import _extensions as extensions
-from skate.data._checks import check_columns, check_count
+from skate.data._checks import check_columns
 
 __all__ = ["AbsMax", "AggregateFn", "Count", "Max", "Mean", "Min", "Std", "Sum"]
 

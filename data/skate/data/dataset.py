@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 import pyarrow as pa
 
 import skate
+from skate._common.checks import check_choice, check_count, check_optional_count
 from skate.data import _batches as batches
 from skate.data import _columns as column_values
 from skate.data import _steps as steps
 from skate.data import _tables as tables
-from skate.data._checks import check_choice, check_count, names, refuse
+from skate.data._checks import names, refuse
 from skate.data._execution.blocks import Block, count_bytes, count_rows, cut_at
 from skate.data._execution.run import Downstream
 from skate.data._files import encoders
@@ -117,7 +118,7 @@ class Dataset(_Iterating, _Summarising):
         if batch_size is None and options.get("num_gpus"):
             raise ValueError("With num_gpus, give a batch_size: the most rows that fit the GPU's memory.")
         size: Any = 1024 if batch_size in ("default", "auto") else batch_size
-        check_count("batch_size", size, optional=True)
+        check_optional_count("batch_size", size)
         batches.check_format(batch_format)
         make = functools.partial(steps.MapBatches, batch_size=size, batch_format=batch_format, copy=not zero_copy_batch)
         return self._apply("map_batches", make, fn, options)
@@ -153,7 +154,7 @@ class Dataset(_Iterating, _Summarising):
         """Keep each row with this probability."""
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be between 0 and 1, not {fraction}.")
-        check_count("seed", seed, 0, optional=True)
+        check_optional_count("seed", seed, 0)
         return Dataset(Plan(RandomSample(self._plan, fraction, seed)))
 
     # Rearranging and combining
@@ -168,12 +169,12 @@ class Dataset(_Iterating, _Summarising):
 
     def random_shuffle(self, *, seed: int | None = None, num_blocks: int | None = None) -> Dataset:
         """Without a seed, each run has another order."""
-        check_count("seed", seed, 0, optional=True)
+        check_optional_count("seed", seed, 0)
         shuffled = Dataset(Plan(RandomShuffle(self._plan, seed)))
         return shuffled if num_blocks is None else shuffled.repartition(num_blocks)
 
     def randomize_block_order(self, *, seed: int | None = None) -> Dataset:
-        check_count("seed", seed, 0, optional=True)
+        check_optional_count("seed", seed, 0)
         return Dataset(Plan(RandomizeBlockOrder(self._plan, seed)))
 
     def repartition(
@@ -186,8 +187,8 @@ class Dataset(_Iterating, _Summarising):
         sort: bool = False,
     ) -> Dataset:
         """So many blocks, or blocks of so many rows. With `keys`, equal keys share a block, which is always sorted."""
-        check_count("num_blocks", num_blocks, optional=True)
-        check_count("target_num_rows_per_block", target_num_rows_per_block, optional=True)
+        check_optional_count("num_blocks", num_blocks)
+        check_optional_count("target_num_rows_per_block", target_num_rows_per_block)
         if (num_blocks is None) == (target_num_rows_per_block is None) or (keys and not num_blocks):
             raise ValueError("Give either num_blocks, which keys needs, or target_num_rows_per_block.")
         if keys and num_blocks:
@@ -272,7 +273,7 @@ class Dataset(_Iterating, _Summarising):
         return batches.to_rows(self._whole(limit))
 
     def _whole(self, limit: int | None) -> pa.Table:
-        check_count("limit", limit, 0, optional=True)
+        check_optional_count("limit", limit, 0)
         table = self._table(self._plan if limit is None else self._plan.limit(limit + 1))
         if limit is not None and len(table) > limit:
             raise ValueError(f"The dataset has more than the limit of {limit:,} rows. Use limit() first, or raise it.")
@@ -416,8 +417,8 @@ class Dataset(_Iterating, _Summarising):
         check_choice("compression", compression := opening.pop("compression", compression), _EXTENSIONS)
         refuse(method, opening)
         least = min_rows_per_file if (older := options.pop("num_rows_per_file", None)) is None else older
-        check_count("min_rows_per_file", least, optional=True)
-        check_count("max_rows_per_file", max_rows_per_file, least or 1, optional=True)
+        check_optional_count("min_rows_per_file", least)
+        check_optional_count("max_rows_per_file", max_rows_per_file, least or 1)
         partitions = names("partition_cols", partition_cols or (), may_be_empty=True)
         storage, folder = locate(path, filesystem)
         destination, demand = Destination(storage, folder, mode), make_demand(method, storage.placement() | options)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from skate.data._checks import check_choice
+from skate._common.checks import check_choice
 
 __all__ = ["Partitioning"]
 

@@ -15,9 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 import skate
+from skate._common.checks import check_count, check_optional_count
+from skate._common.packages import require
 from skate.data import _batches as batches
 from skate.data import _tables as tables
-from skate.data._checks import check_count, optional_module
 from skate.data._extensions import TENSOR_KINDS
 from skate.data._tables import Chunk
 
@@ -92,9 +93,9 @@ class _Iterating:
         prefetch_batches: int = 1,
     ) -> Iterable[Any]:
         """Batches of `batch_size` rows, or of a block each if that is None. Leaving the loop stops the work."""
-        check_count("batch_size", batch_size, optional=True)
-        check_count("local_shuffle_buffer_size", local_shuffle_buffer_size, optional=True)
-        check_count("local_shuffle_seed", local_shuffle_seed, 0, optional=True)
+        check_optional_count("batch_size", batch_size)
+        check_optional_count("local_shuffle_buffer_size", local_shuffle_buffer_size)
+        check_optional_count("local_shuffle_seed", local_shuffle_seed, 0)
         check_count("prefetch_batches", prefetch_batches, 0)
         batches.check_format(batch_format)
         if local_shuffle_buffer_size and not batch_size:
@@ -124,7 +125,7 @@ class _Iterating:
 
         The device "auto" is that of the training worker, and otherwise the CPU.
         """
-        torch = optional_module("torch", "torch")
+        torch = require("torch")
         if collate_fn is not None and dtypes is not None:
             raise ValueError("dtypes would have no effect with a collate_fn. Convert the arrays in that function.")
         given = self.iter_batches(batch_format=_format_for(collate_fn), **options)

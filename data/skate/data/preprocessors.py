@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from skate._common.checks import check_choice, check_count
 from skate.data import _columns as column_values
 from skate.data import _extensions as extensions
 from skate.data import _tables as tables
-from skate.data._checks import check_choice, check_columns, check_count, names
+from skate.data._checks import check_columns, names
 from skate.data.aggregate import Max, Mean, Min, Std
 from skate.data.preprocessor import Preprocessor
 

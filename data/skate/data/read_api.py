@@ -12,8 +12,10 @@ import pyarrow as pa
 from pyarrow import csv
 
 import skate
+from skate._common.checks import check_count, check_optional_count
+from skate._common.packages import require
 from skate.data import _batches as batches
-from skate.data._checks import check_columns, check_count, names, optional_module, refuse
+from skate.data._checks import check_columns, names, refuse
 from skate.data._execution.run import Sizing
 from skate.data._files.csv import CSV
 from skate.data._files.json import JSON
@@ -176,7 +178,7 @@ def read_csv(
         copy.copy(convert_options or csv.ConvertOptions()),
     )
     parsing = parse_options or csv.ParseOptions()
-    check_count("skip_rows", skip_rows, 0, optional=True)
+    check_optional_count("skip_rows", skip_rows, 0)
     for name, value in {"delimiter": delimiter, "decimal_point": decimal_point}.items():
         if value is not None and not (isinstance(value, str) and len(value.encode()) == 1 and value not in "\r\n"):
             raise ValueError(f"{name} must be one ASCII character, not {value!r}.")
@@ -232,20 +234,20 @@ def read_images(paths: Any, *, size: tuple[int, int] | None = None, mode: str | 
         raise ValueError(f"size must be (height, width), not {size!r}.")
     for side in size or ():
         check_count("Each side of size", side)
-    if mode not in (None, *optional_module("PIL.Image", "pillow").MODES):
+    if mode not in (None, *require("PIL.Image").MODES):
         raise ValueError(f'mode must be one of Pillow\'s, such as "RGB" or "L", not {mode!r}.')
     return Dataset(read_plan("read_images", paths, Images(size and (size[0], size[1]), mode), options))
 
 
 def read_audio(paths: Any, **options: Any) -> Dataset:
     """A row for each file: `amplitude`, shaped (channels, samples), and `sample_rate`."""
-    optional_module("soundfile", "soundfile")
+    require("soundfile")
     return Dataset(read_plan("read_audio", paths, Audio(), options))
 
 
 def read_videos(paths: Any, *, include_timestamps: bool = False, **options: Any) -> Dataset:
     """A row for each frame: `frame`, shaped (height, width, 3), and `frame_index`."""
-    optional_module("av", "av")
+    require("av")
     return Dataset(read_plan("read_videos", paths, Videos(include_timestamps), options))
 
 

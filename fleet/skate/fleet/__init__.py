@@ -1,16 +1,16 @@
 """Train, track and serve a forecasting model for each of very many time series."""
 
-from skate.fleet._checks import require
+# ruff: noqa: E402
+from skate._common.packages import check_installed
 
-for _package in ("pandas", "pyarrow", "rich"):
-    require(_package)
+check_installed("fleet", "pandas", "pyarrow", "rich")
 
-from skate.fleet import models  # noqa: E402
-from skate.fleet._candidates import Candidate  # noqa: E402
-from skate.fleet._errors import DataError, FleetError, LibraryVersionWarning, UnknownSeriesError  # noqa: E402
-from skate.fleet._fit import fit  # noqa: E402
-from skate.fleet._fleet import Fleet  # noqa: E402
-from skate.fleet._status import Status  # noqa: E402
+from skate.fleet import models
+from skate.fleet._candidates import Candidate
+from skate.fleet._errors import DataError, FleetError, LibraryVersionWarning, UnknownSeriesError
+from skate.fleet._fit import fit
+from skate.fleet._fleet import Fleet
+from skate.fleet._status import Status
 
 __all__ = [
     "Candidate",

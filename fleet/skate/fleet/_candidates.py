@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import difflib
 import enum
 import functools
 import inspect
@@ -16,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from skate.fleet._checks import require
+from skate._common.packages import require
+from skate._common.text import hint
 from skate.fleet.models import Lags, Model, Naive, SeasonalNaive, StatsForecast
 
 
@@ -35,12 +35,15 @@ class Candidate:
 
 
 def _statistical(name: str, **options: Any) -> Callable[[int], Model]:
-    return lambda season: StatsForecast(getattr(require("statsforecast.models"), name)(season, **options))
+    return lambda season: StatsForecast(getattr(require("statsforecast.models", "fleet"), name)(season, **options))
 
 
 def _ridge(season: int) -> Model:
-    scaler, ridge = require("sklearn.preprocessing").StandardScaler(), require("sklearn.linear_model").Ridge()
-    return Lags(require("sklearn.pipeline").make_pipeline(scaler, ridge), max(season, 3))
+    scaler, ridge = (
+        require("sklearn.preprocessing", "fleet").StandardScaler(),
+        require("sklearn.linear_model", "fleet").Ridge(),
+    )
+    return Lags(require("sklearn.pipeline", "fleet").make_pipeline(scaler, ridge), max(season, 3))
 
 
 BUILT_IN: dict[str, Callable[[int], Model]] = {
@@ -48,7 +51,7 @@ BUILT_IN: dict[str, Callable[[int], Model]] = {
     "seasonal_naive": SeasonalNaive,
     "ets": _statistical("AutoETS"),
     "theta": _statistical("Theta"),
-    "arima": lambda season: StatsForecast(require("statsforecast.models").AutoARIMA(season_length=season)),
+    "arima": lambda season: StatsForecast(require("statsforecast.models", "fleet").AutoARIMA(season_length=season)),
     "ridge": _ridge,
 }
 
@@ -69,8 +72,9 @@ def resolve(models: object, season: int) -> list[Candidate]:
 def _complete(given: Any, season: int) -> Candidate:
     if isinstance(given, str):
         if given not in BUILT_IN:
-            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(given, BUILT_IN, 1))
-            raise ValueError(f"There is no model named {given!r}.{hint} The names are {', '.join(BUILT_IN)}.")
+            raise ValueError(
+                f"There is no model named {given!r}.{hint(given, BUILT_IN)} The names are {', '.join(BUILT_IN)}."
+            )
         return Candidate(BUILT_IN[given](season), name=given, params={"season": season})
     candidate = given if isinstance(given, Candidate) else Candidate(given)
     model = candidate.model

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import click
 
 import skate
+from skate._common.commands import Reporting
 from skate.exceptions import RayError
 from skate.fleet import Fleet, FleetError
 from skate.fleet import fit as fit_fleet
 from skate.fleet._candidates import BUILT_IN
-from skate.fleet._status import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,19 +45,7 @@ def _listed(context: click.Context, parameter: click.Parameter, values: tuple[st
     return tuple(name.strip() for value in values for name in value.split(","))
 
 
-class _Reporting(click.Group):
-    """Turns the errors that a user can mend into one message and exit code 1."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except (FleetError, RayError, ImportError, OSError, LookupError, ValueError) as error:
-            raise click.ClickException(printable(str(error).replace("\n", " "))) from None
-
-
-@click.group(cls=_Reporting)
+@click.group(cls=Reporting, mendable=(FleetError, RayError, LookupError))
 def fleet() -> None:
     """Train, track and serve a forecasting model for each of many series."""
 

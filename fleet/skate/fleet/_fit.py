@@ -13,15 +13,15 @@ from typing import Any
 import msgspec
 
 import skate
+from skate._common.checks import check_above, check_amount, check_choice, check_count
 from skate.fleet._candidates import Candidate, identity, resolve
-from skate.fleet._checks import check_amount, check_choice, check_count, check_level
 from skate.fleet._fleet import Fleet
 from skate.fleet._grid import parse_freq
 from skate.fleet._packing import Needs, fit_all
 from skate.fleet._progress import Progress
 from skate.fleet._reading import plain_errors, read_table
 from skate.fleet._series import Series
-from skate.fleet._settings import MAX_HORIZON, Layout, Method, Settings
+from skate.fleet._settings import MAX_HORIZON, Layout, Method, Settings, check_level
 from skate.fleet._sources import open_table
 from skate.fleet._writer import Writer, check_folder, writing
 
@@ -71,9 +71,11 @@ def fit(
     rules = season, horizon, check_level(level), windows, check_count("min_length", min_length, 1), missing, duplicates
     if freq is not None:
         parse_freq(freq)
-    num_gpus = check_amount("num_gpus", num_gpus, may_be_zero=True)
-    num_cpus = (0 if num_gpus else 1) if num_cpus is None else check_amount("num_cpus", num_cpus, num_gpus > 0)
-    needs = Needs(num_cpus, num_gpus, check_amount("timeout_s", timeout_s))
+    num_gpus = check_amount("num_gpus", num_gpus)
+    if num_cpus is None:
+        num_cpus = 0 if num_gpus else 1
+    num_cpus = check_amount("num_cpus", num_cpus) if num_gpus else check_above("num_cpus", num_cpus, 0)
+    needs = Needs(num_cpus, num_gpus, check_above("timeout_s", timeout_s, 0))
     wanted = Layout(_names(id), time, target, _names(regressors), date_format, decimal)
     if not wanted.ids or not all(isinstance(name, str) and name for name in (target, *wanted.columns)):
         raise TypeError(f"id, time, target and regressors must be names of columns, not {list(wanted.columns)}.")

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from skate.fleet._checks import check_count
+from skate._common.checks import check_count
 from skate.fleet._forecasts import Question, horizon_and_level, warn_of_libraries
 from skate.fleet._page import page
 from skate.fleet._predict import Reading, id_columns, key_of, predict

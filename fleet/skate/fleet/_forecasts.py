@@ -12,16 +12,16 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from skate._common.checks import check_count
 from skate.fleet import _cells as cells
 from skate.fleet import _rows as rows
-from skate.fleet._checks import check_count, check_level
 from skate.fleet._errors import DataError, FleetError, LibraryVersionWarning
 from skate.fleet._records import Record, mismatches
 from skate.fleet._registry import Version
 from skate.fleet._rows import Rows
 from skate.fleet._selection import with_interval
 from skate.fleet._series import check_missing, filled, on_grid
-from skate.fleet._settings import MAX_HORIZON, Layout, Settings
+from skate.fleet._settings import MAX_HORIZON, Layout, Settings, check_level
 from skate.fleet.models import Values
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from skate.fleet._checks import require
+from skate._common.packages import require
 from skate.fleet._registry import Registry, Version
 from skate.fleet._settings import SEPARATOR
 from skate.fleet._status import Status, label
@@ -35,7 +35,7 @@ def page(index: Registry, version: Version, status: Status) -> str:
         "failures": list(map(plotted, status.failures)),
     }
     parts = {
-        "plotly": require("plotly.offline").get_plotlyjs(),
+        "plotly": require("plotly.offline", "fleet").get_plotlyjs(),
         "data": msgspec.json.encode(data).decode().replace("<", "\\u003c"),
     }
     template = resources.files("skate.fleet").joinpath("page.html").read_text(encoding="utf-8")

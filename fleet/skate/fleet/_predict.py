@@ -12,9 +12,9 @@ import pandas as pd
 import pyarrow as pa
 
 import skate
+from skate._common.checks import check_choice
 from skate.exceptions import RayTaskError
 from skate.fleet import _rows as rows
-from skate.fleet._checks import check_choice
 from skate.fleet._errors import DataError, FleetError
 from skate.fleet._forecasts import Answer, Forecaster, Question, rows_by_key
 from skate.fleet._reading import plain_errors

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from skate._common.checks import check_amount
 from skate.fleet._grid import Grid
 
 MAX_HORIZON = 10_000
@@ -65,3 +66,9 @@ class Settings(msgspec.Struct, frozen=True):
     id_types: tuple[str, ...]
     """The names of the id columns' Arrow types."""
     method: Method
+
+
+def check_level(level: object) -> float:
+    if not 1 <= (percent := check_amount("level", level)) < 100:
+        raise ValueError(f"level is a percentage, such as 80, from 1 to below 100. It is {level!r}.")
+    return percent

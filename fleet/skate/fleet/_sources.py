@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from skate import data
+from skate._common.text import hint
 from skate.fleet._errors import DataError, option
 from skate.fleet._settings import Layout
 
@@ -60,10 +60,10 @@ def as_in_table(layout: Layout, columns: Sequence[str]) -> Layout:
             return name if name in columns else alike[0]
         if alike:
             raise DataError(f"The table has the columns {alike}, and {name!r} may mean either. Spell it exactly.")
-        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, columns, 1))
         raise DataError(
-            f"The table has no column {name!r}, but has {list(columns)!r:.300}.{hint} To fit a fleet, name it with "
-            f"{option(role)}. If a title stands above the header, pass {option('skip_rows', 1)}."
+            f"The table has no column {name!r}, but has {list(columns)!r:.300}.{hint(name, columns)} "
+            f"To fit a fleet, name it with {option(role)}. "
+            f"If a title stands above the header, pass {option('skip_rows', 1)}."
         )
 
     found = msgspec.structs.replace(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from skate._common.text import printable
 from skate.fleet._records import mismatches
 from skate.fleet._registry import MEMBERS, Registry, Version
 
@@ -64,11 +65,6 @@ class Status:
 
 def label(series: dict[str, Any]) -> str:
     return " / ".join(series["id"].values())
-
-
-def printable(text: str) -> str:
-    """An id must not be able to steer a terminal."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
 def _counts(counts: dict[str, int]) -> str:

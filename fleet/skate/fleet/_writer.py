@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import fcntl
 import os
 import sqlite3
 import time
@@ -18,6 +17,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from skate._common.locks import sole_writer
 from skate.fleet import _registry as registry
 from skate.fleet._errors import FleetError
 from skate.fleet._records import Outcome
@@ -42,11 +42,8 @@ def writing(folder: Path) -> Iterator[Writer]:
     """It makes the folder, if there is none."""
     check_folder(folder)
     (folder / PACKS).mkdir(parents=True, exist_ok=True)
-    with open(folder / _LOCK, "ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FleetError(f"Another program is writing to {folder}. Wait for it to finish.") from None
+    taken = FleetError(f"Another program is writing to {folder}. Wait for it to finish.")
+    with sole_writer(folder / _LOCK, taken):
         if not (folder / INDEX).exists():
             (folder / _DRAFT).unlink(missing_ok=True)
             with contextlib.closing(sqlite3.connect(folder / _DRAFT)) as draft:

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from skate.fleet._checks import check_count
+from skate._common.checks import check_count
 
 __all__ = ["Lags", "Model", "Naive", "SeasonalNaive", "StatsForecast"]
 

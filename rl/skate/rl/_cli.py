@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
+from skate._common.commands import Reporting
 from skate.rl._registry import NAMES, algorithm_class
 
 
-@click.group()
+@click.group(cls=Reporting, mendable=(FloatingPointError, NotImplementedError))
 def rl() -> None:
     """Train and evaluate agents."""
+    sys.path.insert(0, os.getcwd())  # for MODULE:CLASS
 
 
 def _options(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -68,13 +68,12 @@ def train(
     """
     if output is not None and (output / "checkpoint").exists():
         raise click.UsageError(f"{output} holds a run already. Choose another --output, or remove it.")
-    with _explaining():
-        from skate.rl._session import run
+    from skate.rl._session import run
 
-        brisk = {"min_time_s_per_iteration": 1} if algo == "IMPALA" else {}
-        config = {**brisk, "seed": seed, "log_dir": output and str(output), **options}
-        with algorithm_class(algo)(config, env) as algorithm:
-            run(algorithm, steps, stop_return)
+    brisk = {"min_time_s_per_iteration": 1} if algo == "IMPALA" else {}
+    config = {**brisk, "seed": seed, "log_dir": output and str(output), **options}
+    with algorithm_class(algo)(config, env) as algorithm:
+        run(algorithm, steps, stop_return)
 
 
 @rl.command()
@@ -99,24 +98,13 @@ def evaluate(
         "seed": seed,
         **({"env": env} if env else {}),
     }
-    with _explaining():
-        from skate.rl import Algorithm
+    from skate.rl import Algorithm
 
-        folder = inner if (inner := Path(checkpoint, "checkpoint")).is_dir() else checkpoint
-        with Algorithm.from_checkpoint(folder, **overrides | options) as algorithm:
-            found = algorithm.evaluate()["env_runners"]
+    folder = inner if (inner := Path(checkpoint, "checkpoint")).is_dir() else checkpoint
+    with Algorithm.from_checkpoint(folder, **overrides | options) as algorithm:
+        found = algorithm.evaluate()["env_runners"]
     click.echo(
         f"Mean return {found['episode_return_mean']:.2f} over {found['num_episodes']} episodes "
         f"(from {found['episode_return_min']:.2f} to {found['episode_return_max']:.2f}), "
         f"mean length {found['episode_len_mean']:.1f}."
     )
-
-
-@contextlib.contextmanager
-def _explaining() -> Iterator[None]:
-    """Show the errors that explain themselves without a traceback. An environment's own exception keeps its."""
-    sys.path.insert(0, os.getcwd())  # for MODULE:CLASS
-    try:
-        yield
-    except (FloatingPointError, ImportError, NotImplementedError, OSError, ValueError) as error:
-        raise click.ClickException(str(error)) from None

@@ -1,10 +1,5 @@
-"""Importing this raises if the packages of the `rl` extra are missing. It loads none of them."""
+"""Importing this raises if what an algorithm needs is missing. It loads none of it."""
 
-from importlib.util import find_spec
+from skate._common.packages import check_installed
 
-if _missing := [package for package in ("gymnasium", "numpy", "torch") if find_spec(package) is None]:
-    raise ModuleNotFoundError(
-        f"skate.rl needs {', '.join(_missing)}. Run `pip install {' '.join(_missing)}`, "
-        'or `pip install ".[rl]"` in a clone of Skate.',
-        name=_missing[0],
-    )
+check_installed("rl", "gymnasium", "numpy", "torch")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import signature
 from typing import Any
 
+from skate._common.checks import listed
 from skate.rl.callbacks import RLlibCallback
 
 HOOKS = [name for name in vars(RLlibCallback) if name.startswith("on_")]
@@ -20,14 +21,14 @@ def check_hook_names(names: Iterable[str]) -> None:
 class Hooks:
     def __init__(self, classes: Any, functions: Mapping[str, Any]) -> None:
         self._hooks: dict[str, list[tuple[Callable[..., Any], set[str] | None]]] = {}
-        for callback in [make() for make in _listed(classes)]:
+        for callback in [make() for make in listed(classes)]:
             names = [name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))]
             check_hook_names(names)
             for name in names:
                 if getattr(type(callback), name, None) is not getattr(RLlibCallback, name):
                     self._add(name, getattr(callback, name))
         for name, given in functions.items():
-            for function in _listed(given):
+            for function in listed(given):
                 self._add(name, function)
 
     @property
@@ -42,7 +43,3 @@ class Hooks:
         parameters = signature(hook).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._hooks.setdefault(name, []).append((hook, None if takes_all else set(parameters)))
-
-
-def _listed(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

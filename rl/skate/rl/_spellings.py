@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from typing import Any
 
+from skate._common.text import hint
 from skate.rl.env.multi_agent_env import REFUSAL
 
 _RENAMED = {
@@ -81,8 +81,7 @@ def translate(key: str, value: Any, options: Mapping[str, Any], owner: str) -> d
     elif name == "num_cpus_per_learner" and value == "auto":
         value = None
     if name not in options:
-        hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(str(key), options, 1, 0.75))
-        raise ValueError(f"Skate does not support the option {key!r} of {owner}.{hint}")
+        raise ValueError(f"Skate does not support the option {key!r} of {owner}.{hint(str(key), options, 0.75)}")
     if isinstance(value, Mapping):
         before = options[name]
         is_merged = name in _MERGED and isinstance(before, dict) and "grid_search" not in {*before, *value}

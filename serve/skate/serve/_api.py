@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import signal
 import threading
 from collections.abc import Iterator, Mapping
@@ -12,12 +11,14 @@ from typing import Any
 import msgspec
 
 import skate
+from skate._common.packages import check_installed
+from skate._common.text import suggest
 from skate.actor import ActorHandle
 from skate.exceptions import RayActorError
 from skate.serve import context
 from skate.serve._control import directory
 from skate.serve._deployment import Application, Deployment, parse_logging
-from skate.serve._parsing import check_name, check_route_prefix, parse, suggest
+from skate.serve._parsing import check_name, check_route_prefix, parse
 from skate.serve._records import Release, Snapshot
 from skate.serve._release import Draft
 from skate.serve._routing import client
@@ -27,19 +28,9 @@ from skate.serve.handle import DeploymentHandle
 from skate.serve.schema import LoggingConfig, ServeStatus
 from skate.util import actor_death
 
-_EXTRA = ("fastapi", "httptools", "prometheus_client", "uvicorn", "uvloop", "watchfiles", "websockets", "yaml")
-_DISTRIBUTIONS = {"prometheus_client": "prometheus-client", "yaml": "pyyaml"}
 _UNSUPPORTED_HTTP = ("middlewares", "num_cpus", "root_url", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _NO_PROXY = (None, "NoServer")
 _UNSET: Any = object()
-
-
-def require_extra() -> None:
-    if missing := [_DISTRIBUTIONS.get(name, name) for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise ImportError(
-            f"Serve needs packages that are not installed. Run `pip install {' '.join(missing)}`, "
-            'or `pip install ".[serve]"` in a clone of Skate.'
-        )
 
 
 def start(
@@ -58,7 +49,7 @@ def start(
         given = {**given, "location": proxy_location or ProxyLocation.Disabled}
     http = parse(HTTPOptions, given, "http_options", _UNSUPPORTED_HTTP)
     wanted = directory.Instance(http, parse_logging(logging_config, LoggingConfig()))
-    require_extra()
+    check_installed("serve")
     running = directory.establish(wanted)
     named = [name for name, value in given.items() if value is not None and name not in _UNSUPPORTED_HTTP]
     clashes = [name for name in named if getattr(http, name) != getattr(running.http, name)]

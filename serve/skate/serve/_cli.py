@@ -13,6 +13,8 @@ import click
 import msgspec
 
 import skate
+from skate._common.commands import Reporting
+from skate._common.packages import check_installed
 from skate.exceptions import RayError
 from skate.serve import _api, _importing
 from skate.serve._files import Configuration, Entry, read_configuration
@@ -23,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
 _WATCH_MS = 200
+_MENDABLE = (RayServeException, RayError, ImportError, OSError, TypeError, ValueError)
 
 _address = click.option("--address", "-a", help="The cluster's head. By default, the one started on this machine.")
 _app_dir = click.option("--app-dir", "-d", type=_FOLDER, default=".", help="Where modules are imported from.")
@@ -46,25 +49,10 @@ def _target_options(command: F) -> F:
     return command
 
 
-class _Reporting(click.Group):
-    """Turns the errors that a user can mend into one message and exit code 1."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            _api.require_extra()
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except _MENDABLE as error:
-            raise click.ClickException(str(error)) from None
-
-
-_MENDABLE = (RayServeException, RayError, ImportError, OSError, TypeError, ValueError)
-
-
-@click.group(cls=_Reporting)
+@click.group(cls=Reporting, mendable=_MENDABLE)
 def serve() -> None:
     """Run and manage model endpoints."""
+    check_installed("serve")
 
 
 @serve.command()

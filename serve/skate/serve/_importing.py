@@ -18,11 +18,11 @@ from typing import Any
 import msgspec
 
 import skate
+from skate._common.text import suggest
 from skate.exceptions import RayError
 from skate.serve import _api
 from skate.serve._deployment import Application, Deployment, parse_logging
 from skate.serve._files import Configuration, Entry
-from skate.serve._parsing import suggest
 from skate.serve._release import Draft
 from skate.serve.exceptions import RayServeException
 

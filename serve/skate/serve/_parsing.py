@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+
+from skate._common.text import suggest
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -35,12 +36,6 @@ def parse(cls: type[S], given: object, what: str, unsupported: Collection[str] =
         if (name := place.rstrip("`")) in fields:
             raise ValueError(f"{name} cannot be {fields[name]!r} in the {what}. {problem}.") from None
         raise ValueError(f"Bad {what}: {error}") from None
-
-
-def suggest(name: str, valid: Collection[str]) -> str:
-    if nearest := difflib.get_close_matches(name, valid, n=1):
-        return f"Did you mean {nearest[0]!r}?"
-    return f"The choices are: {', '.join(sorted(valid)) or 'none'}."
 
 
 def renamed(given: Any, old_names: Mapping[str, str]) -> Any:

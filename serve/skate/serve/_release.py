@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 
 import skate
+from skate._common.text import suggest
 from skate.serve._control import directory
 from skate.serve._control.launcher import Launcher
 from skate.serve._deployment import Application, Deployment
-from skate.serve._parsing import suggest
 from skate.serve._pickling import pickle_definition
 from skate.serve._records import Plan, Release
 from skate.serve.handle import DeploymentHandle

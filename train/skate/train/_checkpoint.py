@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from skate.train._checks import check_type
+from skate._common.checks import check_type
 from skate.train._storage import Folder
 
 METADATA_FILE = ".metadata.json"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from skate.train._checks import check_amount, check_choice, check_count, check_folder_name, check_type, refuse
+from skate._common.checks import check_amount, check_choice, check_count, check_folder_name, check_type, unsupported
 
 DEFAULT_STORAGE = "~/ray_results"
 
@@ -58,7 +58,7 @@ class SyncConfig:
         check_amount("sync_period", self.sync_period)
         check_amount("sync_timeout", self.sync_timeout)
         if self.sync_artifacts:
-            raise refuse("sync_artifacts", "Put the files that you want to keep into a checkpoint.")
+            raise unsupported("sync_artifacts", "Put the files that you want to keep into a checkpoint.")
 
 
 @dataclass
@@ -124,7 +124,7 @@ class ScalingConfig:
 
     def __post_init__(self) -> None:
         if self.use_tpu:
-            raise refuse("TPUs", "Use CPUs or GPUs.")
+            raise unsupported("TPUs", "Use CPUs or GPUs.")
         if _has_search_space(vars(self)):
             return  # Tune makes a copy for each trial, which is checked
         if isinstance(self.num_workers, tuple | list):

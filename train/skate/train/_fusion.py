@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import skate
-from skate.train._checks import check_amount, check_type, require
+from skate._common.checks import check_amount, check_type
+from skate._common.packages import require
 
 
 def average_weights(models: Iterable[Any], weights: Sequence[float] | None = None) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _is_inexact(value: Any) -> bool:
 def _widen(value: Any) -> Any:
     """Sums of half-precision values would overflow, or lose the small ones."""
     if _is_tensor(value):
-        torch = require("torch")
+        torch = require("torch", "train")
         return value.detach().to("cpu", torch.promote_types(value.dtype, torch.float64))
     return value.astype(complex if value.dtype.kind == "c" else float) if hasattr(value, "astype") else value
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from skate.train._checks import check_folder_name
+from skate._common.checks import check_folder_name
 from skate.train._metrics import to_json
 from skate.train._storage import Folder
 

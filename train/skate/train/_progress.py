@@ -8,7 +8,8 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from skate.train._checks import require
+from skate._common.packages import require
+from skate._common.text import printable
 from skate.train._metrics import flatten
 
 _MOST_METRICS = 8
@@ -26,8 +27,8 @@ class ProgressDisplay:
 
     def __enter__(self) -> ProgressDisplay:
         if self._verbose in (1, 2) and sys.stderr.isatty():
-            console = require("rich.console").Console(stderr=True)
-            self._live = require("rich.live").Live(
+            console = require("rich.console", "train").Console(stderr=True)
+            self._live = require("rich.live", "train").Live(
                 console=console, get_renderable=self._render, transient=True, redirect_stdout=sys.stdout.isatty()
             )
             self._live.start()
@@ -60,15 +61,14 @@ class ProgressDisplay:
             self._live = None
 
     def _render(self) -> Any:
-        return require("rich.text").Text(self._line(self._status), no_wrap=True, overflow="ellipsis")
+        return require("rich.text", "train").Text(self._line(self._status), no_wrap=True, overflow="ellipsis")
 
     def _say(self, text: str) -> None:
         if self._verbose:
             print(self._line(text), file=sys.stderr, flush=True)
 
     def _line(self, text: str) -> str:
-        line = f"{self._name} [{timedelta(seconds=int(time.monotonic() - self._began))}] {text}"
-        return "".join(character if character.isprintable() else "?" for character in line)
+        return printable(f"{self._name} [{timedelta(seconds=int(time.monotonic() - self._began))}] {text}")
 
 
 def _summary(metrics: dict[str, Any]) -> str:

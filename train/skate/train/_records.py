@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from skate._common.locks import sole_writer
 from skate.train._checkpoint import Checkpoint, checkpoint_in, checkpoint_name
 from skate.train._config import CheckpointConfig
 from skate.train._delivery import Inbox, Parcel, recover
@@ -22,38 +21,18 @@ from skate.train._storage import Folder
 
 logger = logging.getLogger("skate.train")
 
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-"""What NFS without its lock service, and Lustre without the `flock` option, answer."""
-
 
 @contextlib.contextmanager
 def open_records(folder: Folder, fresh: Manifest, keeping: CheckpointConfig) -> Iterator[Records]:
     """Begin a run in `folder`, or take up the one that is there."""
-    with _sole_writer(folder.make()):
+    folder.make()
+    taken = RuntimeError(f"A run is going on in {folder}. Stop it, or give RunConfig another name.")
+    with sole_writer((folder / ".lock").path, taken, is_optional=True) if folder.is_local else contextlib.nullcontext():
         records = Records(folder, _adopt(folder, fresh), keeping)
         try:
             yield records
         finally:
             records.inbox.close()
-
-
-@contextlib.contextmanager
-def _sole_writer(folder: Folder) -> Iterator[None]:
-    if not folder.is_local:
-        yield
-        return
-    with open((folder / ".lock").path, "wb") as lock, contextlib.ExitStack() as held:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RuntimeError(f"A run is going on in {folder}. Stop it, or give RunConfig another name.") from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-        else:
-            # Closing would leave it with any child that was forked meanwhile.
-            held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
-        yield
 
 
 def _adopt(folder: Folder, fresh: Manifest) -> Manifest:

@@ -7,8 +7,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from skate._common.checks import check_choice
+from skate._common.packages import require
 from skate.train._checkpoint import Checkpoint, checkpoint_in
-from skate.train._checks import check_choice, require
 from skate.train._manifest import Manifest
 from skate.train._metrics import flatten, parse_lines, score
 from skate.train._retention import ranking
@@ -91,7 +92,7 @@ class Result:
     def metrics_dataframe(self) -> Any:
         """Every report as a row of a pandas frame, with nested metrics in columns named `a/b`."""
         if self._dataframe is None:
-            self._dataframe = require("pandas").DataFrame([flatten(row) for row in self.metrics_history])
+            self._dataframe = require("pandas", "train").DataFrame([flatten(row) for row in self.metrics_history])
         return self._dataframe
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:

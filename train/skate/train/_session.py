@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from skate._common.checks import check_folder_name, check_type
 from skate.train._checkpoint import Checkpoint, folder_of
-from skate.train._checks import check_folder_name, check_type
 from skate.train._metrics import plain
 
 

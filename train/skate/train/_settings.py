@@ -14,8 +14,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import skate
+from skate._common.packages import require
 from skate.train._checkpoint import Checkpoint
-from skate.train._checks import require
 from skate.train._metrics import flatten, plain
 
 _LONGEST_TEXT = 500
@@ -76,8 +76,8 @@ def _describe_array(array: Any) -> str:
     """An array's `repr` leaves out most of it."""
     if hasattr(array, "is_floating_point"):
         flat = array.to_dense().contiguous().reshape(-1)
-        contents = flat.view(require("torch").uint8).numpy().data  # NumPy lacks some of torch's types
-    elif (values := require("numpy").asarray(array)).dtype.hasobject:
+        contents = flat.view(require("torch", "train").uint8).numpy().data  # NumPy lacks some of torch's types
+    elif (values := require("numpy", "train").asarray(array)).dtype.hasobject:
         contents = _ADDRESS.sub("", repr(values.tolist())).encode(errors="replace")
     else:
         contents = values.tobytes()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from skate.train._checks import check_type
+from skate._common.checks import check_type
 
 TRAIN_DATASET_KEY = "train"
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from skate.train._checks import check_type, require
+from skate._common.checks import check_type
+from skate._common.packages import require
 
 CHUNK_BYTES = 32 * 2**20
 
@@ -28,7 +29,7 @@ class Folder:
         check_type("A folder's location", location, (str, os.PathLike), "a path or a URI")
         path = os.fspath(location)
         if filesystem is not None or "://" in path:
-            arrow = require("pyarrow.fs")
+            arrow = require("pyarrow.fs", "train")
             if filesystem is None:
                 filesystem, path = arrow.FileSystem.from_uri(path)
             check_type("The file system", filesystem, arrow.FileSystem, "a pyarrow.fs.FileSystem")
@@ -61,13 +62,15 @@ class Folder:
 
     @property
     def arrow_filesystem(self) -> Any:
-        return require("pyarrow.fs").LocalFileSystem() if self.is_local else self.filesystem
+        return require("pyarrow.fs", "train").LocalFileSystem() if self.is_local else self.filesystem
 
     def exists(self, name: str = "") -> bool:
         """Whether the folder, or the entry `name` in it, is there."""
         if self.is_local:
             return os.path.exists(self._join(name))
-        return bool(self.filesystem.get_file_info(self._join(name)).type != require("pyarrow.fs").FileType.NotFound)
+        return bool(
+            self.filesystem.get_file_info(self._join(name)).type != require("pyarrow.fs", "train").FileType.NotFound
+        )
 
     def make(self) -> Folder:
         if self.is_local:
@@ -182,7 +185,7 @@ class Folder:
         return file
 
     def _select(self, *, recursive: bool) -> list[Any]:
-        selector = require("pyarrow.fs").FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        selector = require("pyarrow.fs", "train").FileSelector(self.path, allow_not_found=True, recursive=recursive)
         return list(self.filesystem.get_file_info(selector))
 
 

@@ -13,11 +13,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from skate._common.checks import check_type, unsupported
 from skate.train import _session
 from skate.train._backend import Backend
 from skate.train._callback import RunContext, UserCallback
 from skate.train._checkpoint import Checkpoint, folder_of
-from skate.train._checks import check_type, refuse
 from skate.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from skate.train._controller import Controller, Job, takes_config
 from skate.train._manifest import FILE as MANIFEST_FILE
@@ -215,8 +215,8 @@ def _merged(base: Any, changes: Any) -> Any:
 def _check_fits_a_trainer(config: RunConfig) -> None:
     """These options of `RunConfig` are Tune's."""
     if config.log_to_file:
-        raise refuse("log_to_file for a trainer", "Workers' output is in the cluster's log folder.")
+        raise unsupported("log_to_file for a trainer", "Workers' output is in the cluster's log folder.")
     if config.checkpoint_config.checkpoint_frequency or config.checkpoint_config.checkpoint_at_end:
-        raise refuse("checkpoint_frequency or checkpoint_at_end for a trainer", "Pass a checkpoint to report().")
+        raise unsupported("checkpoint_frequency or checkpoint_at_end for a trainer", "Pass a checkpoint to report().")
     for callback in config.callbacks or ():
         check_type("A trainer's callback", callback, UserCallback, "a skate.train.UserCallback")

@@ -12,13 +12,14 @@ import tempfile
 import uuid
 from typing import Any
 
+from skate._common.checks import check_count, unsupported
+from skate._common.packages import require
 from skate.train._checkpoint import Checkpoint
-from skate.train._checks import check_count, refuse, require
 from skate.train._session import get_context, report
 from skate.train.torch._prepare import get_device
 
 _HAS_ONLY_OLD_NAME = importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning")
-pl: Any = require("pytorch_lightning" if _HAS_ONLY_OLD_NAME else "lightning.pytorch", extra=None)
+pl: Any = require("pytorch_lightning" if _HAS_ONLY_OLD_NAME else "lightning.pytorch")
 _environments: Any = require(f"{pl.__name__}.plugins.environments")
 
 __all__ = [
@@ -82,7 +83,7 @@ class RayFSDPStrategy(_OnRank, pl.strategies.FSDPStrategy):  # type: ignore[misc
 
 class RayDeepSpeedStrategy:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise refuse("DeepSpeed", "Use RayFSDPStrategy or RayDDPStrategy.")
+        raise unsupported("DeepSpeed", "Use RayFSDPStrategy or RayDDPStrategy.")
 
 
 class RayTrainReportCallback(pl.Callback):  # type: ignore[misc]

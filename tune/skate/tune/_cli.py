@@ -6,8 +6,12 @@ from pathlib import Path
 
 import click
 
+from skate._common.commands import Reporting
+from skate._common.text import printable
+from skate.tune.error import TuneError
 
-@click.group()
+
+@click.group(cls=Reporting, mendable=(TuneError,))
 def tune() -> None:
     """Look at experiments."""
 
@@ -29,22 +33,18 @@ def report(folder: str, metric: str | None, mode: str | None, top: int, output: 
     It needs neither a cluster nor the training code, and the experiment may still be running.
     """
     from skate.tune._report import page
-    from skate.tune._table import Table, printable, usual_metrics, usual_parameters
+    from skate.tune._table import Table, usual_metrics, usual_parameters
     from skate.tune.analysis import ExperimentAnalysis
-    from skate.tune.error import TuneError
 
-    try:
-        analysis = ExperimentAnalysis(folder)
-        objectives = dict(analysis._objectives)
-        metric = metric or next(iter(objectives), None)
-        if metric is None or not (mode := mode or objectives.get(metric)):
-            names = printable(", ".join(analysis._names()))
-            raise click.UsageError(f"Say what is best, with --metric and --mode. The metrics are: {names}.")
-        ranked = analysis._ranked(*analysis._goal(metric, mode))
-        output = output or Path(analysis.experiment_path if analysis._folder.is_local else "", "report.html")
-        text = page(analysis, ranked, metric, mode)
-    except (OSError, ValueError, ImportError, TuneError) as error:
-        raise click.ClickException(printable(str(error))) from None
+    analysis = ExperimentAnalysis(folder)
+    objectives = dict(analysis._objectives)
+    metric = metric or next(iter(objectives), None)
+    if metric is None or not (mode := mode or objectives.get(metric)):
+        names = printable(", ".join(analysis._names()))
+        raise click.UsageError(f"Say what is best, with --metric and --mode. The metrics are: {names}.")
+    ranked = analysis._ranked(*analysis._goal(metric, mode))
+    output = output or Path(analysis.experiment_path if analysis._folder.is_local else "", "report.html")
+    text = page(analysis, ranked, metric, mode)
     if best := ranked[:top]:
         order = "lowest" if mode == "min" else "highest"
         click.echo(printable(f"The {len(best)} of {len(analysis.trials):,} trials with the {order} {metric}:"))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from skate.train._checks import check_folder_name
+from skate._common.checks import check_folder_name
 from skate.train._metrics import to_json
 from skate.train._storage import Folder
 from skate.tune.error import TuneError

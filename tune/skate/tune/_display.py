@@ -10,13 +10,14 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from skate.train._checks import require
+from skate._common.packages import require
+from skate._common.text import printable
 from skate.train._metrics import flatten, score
 from skate.train._storage import Folder
 from skate.tune._panel import Notice
 from skate.tune._plan import Plan
 from skate.tune._sweep import STATUSES, Sweep
-from skate.tune._table import Table, cell, printable, usual_metrics, usual_parameters
+from skate.tune._table import Table, cell, usual_metrics, usual_parameters
 from skate.tune.experiment.trial import Trial
 from skate.tune.progress_reporter import CLIReporter, ProgressReporter
 
@@ -177,7 +178,7 @@ class _Notebook(_Log):
 
     def open(self, title: str) -> None:
         self._title = title
-        self._output = require("IPython.display", None).display({"text/plain": title}, raw=True, display_id=True)
+        self._output = require("IPython.display").display({"text/plain": title}, raw=True, display_id=True)
 
     def show(self, summary: str, table: Table) -> None:
         page = f"<p>{html.escape(self._title)}<br><b>{html.escape(summary)}</b></p>{table.html()}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import tempfile
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from skate._common.locks import sole_writer
 from skate.train import SyncConfig
 from skate.train._storage import Folder
 from skate.tune._database import FILE, Database
@@ -169,16 +169,6 @@ def _live_folder(folder: Folder) -> Path:
     return live
 
 
-@contextlib.contextmanager
-def _sole_writer(live: Path, folder: Folder) -> Iterator[None]:
-    with open(live / ".lock", "wb") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TuneError(
-                f"Another driver is running the experiment in {folder}. Stop it, or give RunConfig another name."
-            ) from None
-        try:
-            yield
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing would leave it with any child that was forked meanwhile
+def _sole_writer(live: Path, folder: Folder) -> contextlib.AbstractContextManager[None]:
+    taken = TuneError(f"Another driver is running the experiment in {folder}. Stop it, or give RunConfig another name.")
+    return sole_writer(live / ".lock", taken)

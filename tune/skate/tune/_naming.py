@@ -6,7 +6,7 @@ import random
 import re
 from typing import Any
 
-from skate.train._checks import check_folder_name, check_type
+from skate._common.checks import check_folder_name, check_type
 from skate.train._metrics import flatten
 from skate.train._storage import Folder
 from skate.tune._configs import described

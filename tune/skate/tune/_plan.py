@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from skate._common.checks import check_type
 from skate.train import Checkpoint, CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, SyncConfig
-from skate.train._checks import check_type
 from skate.tune import schedulers
 from skate.tune._progress import ANONYMOUS_METRIC
 from skate.tune._resources import as_request, for_workers

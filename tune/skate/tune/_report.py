@@ -8,7 +8,7 @@ import re
 from importlib import resources
 from typing import Any
 
-from skate.train._checks import require
+from skate._common.packages import require
 from skate.train._metrics import flatten, score
 from skate.tune._progress import own_metrics
 from skate.tune.analysis import ExperimentAnalysis

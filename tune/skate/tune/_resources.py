@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from skate.train._checks import check_type
+from skate._common.checks import check_type
 from skate.train._config import ScalingConfig, worker_bundle
 from skate.tune.execution.placement_groups import PlacementGroupFactory
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+from skate._common.checks import check_choice
 from skate.train import Checkpoint, CheckpointConfig, FailureConfig, RunConfig, SyncConfig
 from skate.train._checkpoint import folder_of
-from skate.train._checks import check_choice
 from skate.tune._database import FILE
 from skate.tune._driver import conduct
 from skate.tune._experiment import Restoring

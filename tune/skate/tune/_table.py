@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from skate.train._checks import require
+from skate._common.packages import require
+from skate._common.text import printable
 from skate.train._metrics import flatten
 from skate.tune._configs import described
 from skate.tune._progress import own_metrics
@@ -73,8 +74,3 @@ def cell(value: Any) -> str:
         return ""
     text = printable(f"{value:.5g}" if isinstance(value, float) else str(described(value)))
     return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
-
-
-def printable(text: str) -> str:
-    """Users' text must not reach a terminal as escape sequences."""
-    return "".join(character if character.isprintable() else "?" for character in text)

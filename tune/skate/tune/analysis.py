@@ -9,8 +9,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from skate._common.checks import check_choice
+from skate._common.packages import require
 from skate.train import Checkpoint, Result
-from skate.train._checks import check_choice, require
 from skate.train._metrics import flatten, score
 from skate.train._storage import Folder
 from skate.tune._home import reading

@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from skate.train._checks import require
+from skate._common.packages import require
 from skate.train._metrics import to_json
 from skate.tune.callback import Callback
 from skate.tune.experiment.trial import Trial

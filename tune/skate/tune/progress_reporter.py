@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from skate.train._checks import check_amount, check_choice, check_count, check_type
+from skate._common.checks import check_amount, check_choice, check_count, check_type
 from skate.tune.experiment.trial import Trial
 
 __all__ = ["CLIReporter", "JupyterNotebookReporter", "ProgressReporter"]

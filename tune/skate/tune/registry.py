@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from skate.train._checks import check_type
+from skate._common.checks import check_type
 from skate.tune.error import TuneError
 
 __all__ = ["get_env_creator", "get_trainable_cls", "register_env", "register_trainable"]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-from skate.train._checks import check_amount, check_choice, check_count, check_type
+from skate._common.checks import check_amount, check_choice, check_count, check_type
 from skate.train._metrics import flatten, score
 from skate.tune._progress import reported_names
 
@@ -174,9 +174,7 @@ def as_stopper(stop: Any) -> Stopper:
 
 
 def seconds(name: str, duration: float | timedelta) -> float:
-    amount = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    check_amount(name, amount)
-    return float(amount)
+    return check_amount(name, duration.total_seconds() if isinstance(duration, timedelta) else duration)
 
 
 def _finite(stopper: Stopper, result: dict[str, Any], metric: str) -> float | None:

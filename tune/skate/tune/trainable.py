@@ -14,9 +14,9 @@ from typing import Any
 
 import cloudpickle
 
+from skate._common.checks import check_type
 from skate.train import Checkpoint, Result, get_context
 from skate.train._checkpoint import DICT_FILE
-from skate.train._checks import check_type
 from skate.train._metrics import plain
 from skate.tune._progress import Progress
 

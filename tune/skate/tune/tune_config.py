@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from skate.train._checks import check_choice, check_count, check_type
+from skate._common.checks import check_choice, check_count, check_type
 from skate.tune.experiment.trial import Trial
 from skate.tune.schedulers import TrialScheduler
 from skate.tune.search import Searcher

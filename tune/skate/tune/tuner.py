@@ -10,8 +10,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from skate._common.checks import check_count, check_type
 from skate.train import RunConfig, UserCallback
-from skate.train._checks import check_count, check_type
 from skate.train._storage import Folder
 from skate.tune._database import FILE
 from skate.tune._driver import conduct

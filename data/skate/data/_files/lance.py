@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from skate._common.packages import require
 from skate.data import _tables as tables
-from skate.data._checks import optional_module
 from skate.data._execution.blocks import Call
 from skate.data._execution.run import Downstream, Run
 from skate.data._extensions import holds_objects
@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 2**13
 class ReadLance(Source):
     def __init__(self, uri: Any, condition: str | None, opening: Mapping[str, Any]) -> None:
         self._uri = text if "://" in (text := os.fspath(uri)) else os.path.abspath(os.path.expanduser(text))
-        opened = optional_module("lance", "pylance").dataset(self._uri, **opening)
+        opened = require("lance").dataset(self._uri, **opening)
         self._condition, self._opening = condition, {**opening, "version": opened.version}
         self._schema = opened.schema.remove_metadata()
         self._fragments = [fragment.fragment_id for fragment in opened.get_fragments()]
@@ -55,7 +55,7 @@ class ReadLance(Source):
 def _read(
     uri: str, opening: Mapping[str, Any], schema: pa.Schema, condition: str | None, fragment: int
 ) -> Iterator[Chunk]:
-    opened = optional_module("lance", "pylance").dataset(uri, **opening).get_fragment(fragment)
+    opened = require("lance").dataset(uri, **opening).get_fragment(fragment)
     yield Chunk(tables.empty(schema), (uri,))
     for batch in opened.to_batches(columns=schema.names, filter=condition, batch_size=_ROWS_AT_ONCE):
         yield Chunk(pa.Table.from_batches([batch]).replace_schema_metadata(), (uri,))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from skate._common.packages import require
 from skate.data import _batches as batches
-from skate.data._checks import optional_module
 from skate.data._files.listing import BadFileError
 from skate.data._files.reading import Format, Part
 from skate.data._plan import Need
@@ -48,7 +48,7 @@ class Images(Format):
     expansion, rows_each = 15, 1
 
     def read(self, part: Part, need: Need, block_bytes: int) -> Iterator[pa.Table]:
-        pillow = optional_module("PIL.Image", "pillow")
+        pillow = require("PIL.Image")
         try:
             image = pillow.open(io.BytesIO(part.file.content()))
         except pillow.UnidentifiedImageError:
@@ -65,7 +65,7 @@ class Audio(Format):
     expansion, rows_each = 10, 1
 
     def read(self, part: Part, need: Need, block_bytes: int) -> Iterator[pa.Table]:
-        soundfile = optional_module("soundfile", "soundfile")
+        soundfile = require("soundfile")
         try:
             samples, rate = soundfile.read(io.BytesIO(part.file.content()), dtype="float32", always_2d=True)
         except soundfile.LibsndfileError as error:
@@ -80,7 +80,7 @@ class Videos(Format):
     expansion = 200
 
     def read(self, part: Part, need: Need, block_bytes: int) -> Iterator[pa.Table]:
-        av = optional_module("av", "av")
+        av = require("av")
         # A playlist could otherwise make the decoder open other files and addresses.
         with part.file.seekable() as source, av.open(source, "r", options={"protocol_whitelist": "none"}) as video:
             if not video.streams.video:

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from skate._common.checks import check_choice, check_optional_count
 from skate.data import _tables as tables
-from skate.data._checks import check_choice, check_count
 from skate.data._columns import ARROW_ERRORS
 from skate.data._execution.blocks import Call
 from skate.data._execution.run import Downstream, Run
@@ -95,7 +95,7 @@ def block_count(options: dict[str, Any]) -> int | None:
     """Remove the two spellings of the option, and return its value."""
     count, older = options.pop("override_num_blocks", None), options.pop("parallelism", None)
     count = older if count is None and older != -1 else count
-    check_count("override_num_blocks", count, optional=True)
+    check_optional_count("override_num_blocks", count)
     return count  # type: ignore[no-any-return]
 
 

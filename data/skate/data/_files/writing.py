@@ -18,9 +18,9 @@ from urllib.parse import quote
 import pyarrow as pa
 from pyarrow.fs import FileSelector, FileType
 
+from skate._common.checks import check_choice
 from skate.data import _batches as batches
 from skate.data import _tables as tables
-from skate.data._checks import check_choice
 from skate.data._files.storage import Storage
 from skate.data._operators.keys import Keys
 from skate.data._steps import Step, blaming

@@ -12,9 +12,9 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
+from skate._common.text import suggest
 from skate.serve import context
 from skate.serve._deployment import ASGI_APP
-from skate.serve._parsing import suggest
 from skate.serve.exceptions import RayServeException
 
 _HOOKS = ("check_health", "reconfigure")

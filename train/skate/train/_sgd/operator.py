@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from skate.train._checks import check_type, require
+from skate._common.checks import check_type, listed
+from skate._common.packages import require
 from skate.train._metrics import plain
 from skate.train._session import get_context
 from skate.train._sgd.meters import NUM_SAMPLES, AverageMeterCollection, Timers
@@ -44,7 +45,7 @@ class TrainingOperator:
         self._config, self._options, self._registered = config, options or Options(), Registered()
         self.global_step = 0
         self.timers = Timers()
-        self._scaler = require("torch").amp.GradScaler(self.device.type, enabled=self.use_fp16)
+        self._scaler = require("torch", "train").amp.GradScaler(self.device.type, enabled=self.use_fp16)
         self.setup(config)
 
     @property
@@ -93,7 +94,7 @@ class TrainingOperator:
     ) -> tuple[Any, ...]:
         """Each may be one or a list. Return those given, in this order, with the models ready for this worker."""
         registered = self._registered
-        registered.models, registered.optimizers, registered.schedulers = map(_listed, (models, optimizers, schedulers))
+        registered.models, registered.optimizers, registered.schedulers = map(listed, (models, optimizers, schedulers))
         if registered.schedulers and self.scheduler_step_freq is None:
             raise ValueError('With a scheduler, give TorchTrainer scheduler_step_freq="batch", "epoch" or "manual".')
         strategy = "ddp" if self._options.wrap_ddp else None
@@ -111,7 +112,7 @@ class TrainingOperator:
 
     def _own_share(self, name: str, loader: Any) -> Any:
         check_type(name, loader, (Iterable, type(None)), "a DataLoader or another iterable of batches")
-        if not isinstance(loader, require("torch").utils.data.DataLoader):
+        if not isinstance(loader, require("torch", "train").utils.data.DataLoader):
             return loader
         return prepare_data_loader(loader, self._options.add_dist_sampler, move_to_device=False)
 
@@ -119,7 +120,7 @@ class TrainingOperator:
         """Train on each batch, and return the metrics' means."""
         meters = AverageMeterCollection()
         if self.use_tqdm and self.world_rank == 0:
-            iterator = require("tqdm", extra=None).tqdm(iterator, total=(info or {}).get("num_steps"), unit="batch")
+            iterator = require("tqdm").tqdm(iterator, total=(info or {}).get("num_steps"), unit="batch")
         for replica in self._registered.replicas:
             replica.train()
         for index, batch in enumerate(iterator):
@@ -147,7 +148,7 @@ class TrainingOperator:
         meters = AverageMeterCollection()
         for replica in self._registered.replicas:
             replica.eval()
-        with require("torch").no_grad():
+        with require("torch", "train").no_grad():
             for index, batch in enumerate(val_iterator):
                 _measure(meters, self.validate_batch(batch, {"batch_idx": index, **(info or {})}))
         return meters.summary()
@@ -190,16 +191,16 @@ class TrainingOperator:
             models, *_ = self.register(models=models, optimizers=optimizers, criterion=criterion, schedulers=schedulers)
             self.criterion = self._registered.criterion
             for name, made in (("model", models), ("optimizer", optimizers), ("scheduler", schedulers)):
-                vars(self).update({f"{name}s": _listed(made), name: next(iter(_listed(made)), None)})
+                vars(self).update({f"{name}s": listed(made), name: next(iter(listed(made)), None)})
             if data_creator is not None:
                 self.register_data(**_loaders(data_creator(config)))
 
         return type(cls.__name__, (cls,), {"setup": setup})
 
     def _forward(self, batch: Any) -> tuple[Any, Any, Any]:
-        torch, registered = require("torch"), self._registered
+        torch, registered = require("torch", "train"), self._registered
         model = self._sole("model", registered.replicas)
-        criterion = self._sole("criterion", _listed(registered.criterion))
+        criterion = self._sole("criterion", listed(registered.criterion))
         check_type("A batch", batch, (list, tuple), "inputs followed by a target, unless the operator handles batches")
         *inputs, target = (item.to(self.device, non_blocking=True) if torch.is_tensor(item) else item for item in batch)
         with torch.autocast(self.device.type, torch.float16, enabled=self.use_fp16):
@@ -220,10 +221,6 @@ class TrainingOperator:
     def _step_schedulers(self, moment: str) -> None:
         for scheduler in self._registered.schedulers if self.scheduler_step_freq == moment else ():
             scheduler.step()
-
-
-def _listed(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _loaders(made: Any) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from skate.train._checks import check_type, require
+from skate._common.checks import check_type
+from skate._common.packages import require
 from skate.train._metrics import plain
 from skate.train._rank import rank_session
 from skate.train._session import get_context
@@ -136,13 +137,13 @@ class Runner:
 
 def dump(state: Mapping[str, Any]) -> bytes:
     file = io.BytesIO()
-    require("torch").save(dict(state), file, pickle_module=cloudpickle)
+    require("torch", "train").save(dict(state), file, pickle_module=cloudpickle)
     return file.getvalue()
 
 
 def parse(snapshot: bytes) -> dict[str, Any]:
     """An operator's own state may be anything, so this unpickles without restriction."""
-    state: dict[str, Any] = require("torch").load(io.BytesIO(snapshot), map_location="cpu", weights_only=False)
+    state: dict[str, Any] = require("torch", "train").load(io.BytesIO(snapshot), map_location="cpu", weights_only=False)
     return state
 
 

@@ -13,10 +13,11 @@ from dataclasses import replace
 from typing import Any
 
 import skate
+from skate._common.checks import check_choice, check_count, check_type, unsupported
+from skate._common.packages import require
 from skate.exceptions import RayTaskError
 from skate.train import _session
 from skate.train._checkpoint import Checkpoint
-from skate.train._checks import check_choice, check_count, check_type, refuse, require
 from skate.train._config import ScalingConfig
 from skate.train._group import HopelessError, WorkerGroup
 from skate.train._sgd import runner
@@ -57,7 +58,7 @@ class TorchTrainer:
         if not (isinstance(training_operator_cls, type) and issubclass(training_operator_cls, TrainingOperator)):
             raise TypeError(f"training_operator_cls must be a TrainingOperator's class, not {training_operator_cls!r}.")
         if use_local:
-            raise refuse("use_local", "Every rank is a worker. Reach the operators with apply_all_operators().")
+            raise unsupported("use_local", "Every rank is a worker. Reach the operators with apply_all_operators().")
         check_type("config", config, (Mapping, type(None)), "a dict")
         check_count("num_workers", num_workers, 1)
         check_choice("use_gpu", use_gpu, (True, False, "auto"))
@@ -243,7 +244,7 @@ class TorchTrainer:
 def _has_gpus() -> bool:
     if not skate.is_initialized():
         skate.init()
-    return bool(skate.cluster_resources().get("GPU")) and bool(require("torch").cuda.is_available())
+    return bool(skate.cluster_resources().get("GPU")) and bool(require("torch", "train").cuda.is_available())
 
 
 def _arguments(num_steps: int | None, profile: bool, info: Mapping[str, Any] | None) -> tuple[Any, ...]:

@@ -7,15 +7,16 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from skate._common.checks import check_type
+from skate._common.packages import require
 from skate.train._checkpoint import Checkpoint
-from skate.train._checks import check_type, require
 from skate.train._session import report
 from skate.train.collective import barrier
 
 __all__ = ["RayTrainReportCallback", "prepare_trainer"]
 
-transformers: Any = require("transformers", extra=None)
-torch: Any = require("torch")
+transformers: Any = require("transformers")
+torch: Any = require("torch", "train")
 
 
 class RayTrainReportCallback(transformers.TrainerCallback):  # type: ignore[misc]

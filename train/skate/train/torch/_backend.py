@@ -14,8 +14,8 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
+from skate._common.packages import require
 from skate.train._backend import UnusableSetup
-from skate.train._checks import require
 from skate.train._lockstep import Progress
 from skate.train._seats import Seat
 from skate.train.torch._config import TorchConfig
@@ -45,7 +45,7 @@ class TorchBackend:
             return
         gc.disable()
         try:
-            require("torch._dynamo")  # optimizers and DDP import it
+            require("torch._dynamo", "train")  # optimizers and DDP import it
             gc.freeze()
         except ModuleNotFoundError as error:
             raise UnusableSetup(str(error)) from None
@@ -61,7 +61,7 @@ class TorchBackend:
         host, port = rendezvous
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
         _choose_interface(seat)
-        torch = require("torch")
+        torch = require("torch", "train")
         name = self._choose_backend(torch, seat)
         if seat.gpu_indices and torch.cuda.is_available():
             torch.cuda.set_device(seat.gpu_indices[0])
@@ -76,7 +76,7 @@ class TorchBackend:
 
     def leave(self) -> None:
         if self._group is not None and self._group.WORLD is not None:
-            require("torch").distributed.destroy_process_group()
+            require("torch", "train").distributed.destroy_process_group()
 
     def _choose_backend(self, torch: Any, seat: Seat) -> str:
         name = self.config.backend

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from skate.train._checks import check_amount, check_choice, check_type
+from skate._common.checks import check_amount, check_choice, check_type
 
 
 @dataclass

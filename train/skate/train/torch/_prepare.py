@@ -7,14 +7,15 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from skate.train._checks import check_choice, check_type, require
+from skate._common.checks import check_choice, check_type
+from skate._common.packages import require
 from skate.train._rank import rank_session
 from skate.train._session import get_context
 
 
 def get_devices() -> list[Any]:
     """This rank's GPUs, or the CPU if it has none."""
-    torch, session = require("torch"), rank_session()
+    torch, session = require("torch", "train"), rank_session()
     if session is not None:
         indices = session.seat.gpu_indices
     else:
@@ -33,7 +34,7 @@ def prepare_model(
     parallel_strategy_kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """Move the model to this rank's device and, when there are several ranks, wrap it in DDP or FSDP."""
-    torch = require("torch")
+    torch = require("torch", "train")
     check_type("model", model, torch.nn.Module, "a torch.nn.Module")
     check_type("move_to_device", move_to_device, (bool, torch.device), "True, False or a torch.device")
     check_choice("parallel_strategy", parallel_strategy, ("ddp", "fsdp", None))
@@ -53,7 +54,7 @@ def prepare_data_loader(
     data_loader: Any, add_dist_sampler: bool = True, move_to_device: bool = True, auto_transfer: bool = True
 ) -> Any:
     """Give this rank its share of the samples, in batches of the loader's size, on its device."""
-    check_type("data_loader", data_loader, require("torch").utils.data.DataLoader, "a torch DataLoader")
+    check_type("data_loader", data_loader, require("torch", "train").utils.data.DataLoader, "a torch DataLoader")
     from skate.train.torch import _loaders
 
     context, device = get_context(), get_device()
@@ -66,10 +67,10 @@ def prepare_data_loader(
 
 def enable_reproducibility(seed: int = 0) -> None:
     """Seed Python, NumPy and torch, and make torch use deterministic algorithms."""
-    torch = require("torch")
+    torch = require("torch", "train")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     random.seed(seed)
-    require("numpy").random.seed(seed)
+    require("numpy", "train").random.seed(seed)
     torch.manual_seed(seed)
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from skate._common.checks import check_type
 from skate.train._checkpoint import Checkpoint
-from skate.train._checks import check_type
 from skate.train._config import RunConfig, ScalingConfig
 from skate.train._shards import DataConfig
 from skate.train._trainer import Trainer

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from skate.train._checks import check_amount, check_choice, check_type
+from skate._common.checks import check_amount, check_choice, check_type
 
 __all__ = ["PlacementGroupFactory"]
 

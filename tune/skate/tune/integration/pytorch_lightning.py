@@ -9,8 +9,9 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from skate._common.checks import check_choice
+from skate._common.packages import require
 from skate.train import Checkpoint, report
-from skate.train._checks import check_choice, require
 
 __all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]
 
@@ -20,7 +21,7 @@ logger = logging.getLogger("skate.tune")
 _PACKAGES = [
     name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.partition(".")[0])
 ]
-_BASES = [require(name, None).Callback for name in _PACKAGES or ["lightning.pytorch"]]
+_BASES = [require(name).Callback for name in _PACKAGES or ["lightning.pytorch"]]
 _HOOKS = [name.removeprefix("on_") for name in vars(_BASES[0]) if name.startswith("on_") and "checkpoint" not in name]
 
 Metrics = str | Sequence[str] | Mapping[str, str] | None

@@ -6,10 +6,10 @@ import bisect
 import math
 from typing import Any
 
-from skate.train._checks import check_count
+from skate._common.checks import check_above, check_count
 from skate.train._metrics import score
 from skate.tune.experiment.trial import Trial
-from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler, check_above
+from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler"]
 

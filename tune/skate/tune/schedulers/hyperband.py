@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from skate._common.checks import check_above
 from skate.tune.experiment.trial import Trial
-from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler, check_above
+from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler
 
 __all__ = ["HyperBandScheduler"]
 

@@ -7,7 +7,7 @@ import math
 import statistics
 from typing import Any
 
-from skate.train._checks import check_amount, check_count
+from skate._common.checks import check_amount, check_count
 from skate.tune.experiment.trial import Trial
 from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler, others_are_waiting
 

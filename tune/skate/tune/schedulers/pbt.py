@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from skate.train._checks import check_amount, check_type
+from skate._common.checks import check_above, check_amount, check_type
 from skate.tune.experiment.trial import Trial
-from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler, check_above, others_are_waiting
+from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler, others_are_waiting
 from skate.tune.search._space import copied
 from skate.tune.search.sample import Categorical, Domain, seed_from
 

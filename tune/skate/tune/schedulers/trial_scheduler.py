@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from skate.train._checks import check_amount, check_choice, check_type
+from skate._common.checks import check_choice, check_type
 from skate.train._metrics import score
 from skate.tune._progress import ANONYMOUS_METRIC
 from skate.tune.experiment.trial import Trial
@@ -106,12 +106,6 @@ class RankingScheduler(FIFOScheduler):
             return None
         value = score(result, self._metric)
         return time, -math.inf if value is None else value if self._mode == "max" else -value
-
-
-def check_above(name: str, value: float, bound: float) -> None:
-    check_amount(name, value)
-    if value <= bound:
-        raise ValueError(f"{name} must be above {bound}, not {value!r}.")
 
 
 def others_are_waiting(controller: Controller) -> bool:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from skate.train._checks import check_count, check_type
+from skate._common.checks import check_count, check_type
 from skate.tune.search._space import Grid, fixed_by, resolve
 from skate.tune.search.sample import seed_from
 from skate.tune.search.searcher import Searcher

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from skate.train._checks import check_count, check_type
+from skate._common.checks import check_count, check_type
 from skate.tune.search.searcher import Searcher
 
 __all__ = ["ConcurrencyLimiter"]

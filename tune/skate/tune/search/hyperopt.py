@@ -7,7 +7,8 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from skate.train._checks import check_count, require
+from skate._common.checks import check_count
+from skate._common.packages import require
 from skate.train._metrics import flatten, score
 from skate.tune.search._space import branch_label, draws_of, has_variables, label, refuse_grids, resolve, variables
 from skate.tune.search.basic_variant import checked_points
@@ -90,7 +91,7 @@ class HyperOptSearch(Searcher):
 
 
 def _hyperopt() -> Any:
-    return require("hyperopt", None)
+    return require("hyperopt")
 
 
 def _expressions(space: Any, prefix: str) -> dict[str, Any]:

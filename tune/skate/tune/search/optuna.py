@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
-from skate.train._checks import check_type, require
+from skate._common.checks import check_type
+from skate._common.packages import require
 from skate.train._metrics import flatten, score
 from skate.tune.search._space import draws_of, has_variables, label, refuse_grids, resolve, unflattened, variables
 from skate.tune.search.basic_variant import checked_points

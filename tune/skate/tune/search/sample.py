@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from skate.train._checks import check_count, require
+from skate._common.checks import check_count
+from skate._common.packages import require
 
 __all__ = [
     "Categorical",

@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from skate.train._checks import check_choice
+from skate._common.checks import check_choice
 from skate.tune._progress import ANONYMOUS_METRIC
 
 __all__ = ["Searcher"]

@@ -1,0 +1,21 @@
+"""Pieces of the messages that users read."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def hint(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to append, with its leading space, if `name` looks like a misspelling."""
+    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, valid, 1, cutoff))
+
+
+def suggest(name: str, valid: Collection[str]) -> str:
+    """A sentence that names the valid word nearest to `name`, or else all of them."""
+    return hint(name, valid).lstrip() or f"The choices are: {', '.join(sorted(valid)) or 'none'}."
