@@ -51,10 +51,12 @@ def remote(target: Any = None, /, **options: Any) -> Any:
     return RemoteFunction(target, options)
 
 
-def put(value: T, *, _owner: object = None) -> ObjectRef[T]:
+def put(value: T, *, _owner: object = None, _tensor_transport: None = None) -> ObjectRef[T]:
     """Store a copy of `value` once, for any number of tasks to read. It outlives its maker without an `_owner`."""
     if type(value) is ObjectRef:
         raise TypeError("put() was given an ObjectRef. Use that ref as it is, or put it inside a list.")
+    if _tensor_transport is not None:
+        raise ValueError("Skate does not support put()'s _tensor_transport. Leave it out, and tensors are copied.")
     engine = _engine.current or running_engine()
     if _owner is not None and engine.objects_die_with_their_makers:
         raise ValueError("The Ray engine cannot honour put()'s _owner. Have the owner call put() itself.")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -58,3 +59,21 @@ def test_the_manual_lists_every_flag(name):
     flags = {flag for parameter in skate.commands[name].params for flag in parameter.opts if flag.startswith("-")}
     assert flags <= set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", MANUAL))
     assert CliRunner().invoke(skate, [name, "--help"]).exit_code == 0
+
+
+def test_every_command_and_option_has_help():
+    def is_explained(parameter):
+        return isinstance(parameter, click.Argument) or parameter.hidden or parameter.help
+
+    def unexplained(command, line):
+        yield from [line] * (not command.get_short_help_str())
+        yield from (f"{line} {one.name}" for one in command.params if not is_explained(one))
+        for name in command.list_commands(None) if isinstance(command, click.Group) else ():
+            yield from unexplained(command.get_command(None, name), f"{line} {name}")
+
+    assert not list(unexplained(skate, "skate"))
+
+
+def test_rays_cluster_launcher_is_refused_by_name():
+    result = CliRunner().invoke(skate, ["up", "cluster.yaml"])
+    assert result.exit_code == 1 and "does not support `up`" in result.output

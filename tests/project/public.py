@@ -12,6 +12,8 @@ import skate
 from skate._cli.commands import skate as commands
 from skate._http.app import make_app
 from skate._http.dashboard import Dashboard
+from skate.fleet import _service
+from skate.serve._proxy.pages import PAGES
 
 _PRIVATE_ROUTES = re.compile(r"/api/dashboard/|.*\.(js|css)$")
 
@@ -94,6 +96,9 @@ def routes():
                 for method in sorted(getattr(route, "methods", ["WEBSOCKET"]))
                 if method != "HEAD"
             )
+    yield from (f"serve: GET {path.decode()}" for path in PAGES)
+    cases = re.findall(r'case "([A-Z]+)", "(.*)":', inspect.getsource(_service))
+    yield from (f"fleet: {method} {path or '/'}" for method, path in cases)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from skate._cli import auth, job, observe, run, slurm, start, status, stop
 from skate._version import __version__
 
 COMMANDS_GROUP = "skate.commands"
+_LAUNCHER = ("attach", "down", "exec", "get-head-ip", "monitor", "rsync-down", "rsync-up", "submit", "up")
 
 
 class _WithLibraries(click.Group):
@@ -17,6 +18,11 @@ class _WithLibraries(click.Group):
         return sorted({*super().list_commands(ctx), *entry_points(group=COMMANDS_GROUP).names})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _LAUNCHER:
+            raise click.ClickException(
+                f"Skate does not support `{cmd_name}`, or the rest of Ray's cluster launcher and autoscaler. "
+                "Run `skate start` on each machine, and `skate job submit` to send them a program."
+            )
         offered = (entry.load() for entry in entry_points(group=COMMANDS_GROUP, name=cmd_name))
         return super().get_command(ctx, cmd_name) or next(offered, None)
 

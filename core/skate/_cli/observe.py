@@ -22,7 +22,14 @@ _WIDEST = 80
 _address = click.option(
     "--address", metavar="HOST:PORT", help="A head, or a private cluster's folder. By default, this machine's cluster."
 )
-_format = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True)
+_format = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json"]),
+    default="table",
+    show_default=True,
+    help="How to print it.",
+)
 _kind = click.argument("kind", type=click.Choice(_KINDS))
 
 
@@ -69,7 +76,7 @@ def _filters(context: click.Context, parameter: click.Parameter, given: Sequence
 @click.command("list", short_help="List tasks, actors, objects and more.")
 @_kind
 @click.option("--filter", "-f", "filters", multiple=True, callback=_filters, help="FIELD=VALUE or FIELD!=VALUE.")
-@click.option("--limit", type=int, default=100, show_default=True)
+@click.option("--limit", type=int, default=100, show_default=True, help="The most rows to show.")
 @click.option("--detail", is_flag=True, help="Show every field, as JSON always does.")
 @_format
 @_address

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from skate._common.packages import check_installed
 
@@ -14,7 +14,7 @@ check_installed("data")
 import pandas  # noqa: F401
 import pyarrow.acero  # noqa: F401
 
-from skate.data import aggregate, datasource, expressions, preprocessors
+from skate.data import _refused, aggregate, datasource, expressions, preprocessors
 from skate.data._options import ActorPoolStrategy, TaskPoolStrategy
 from skate.data.context import DataContext, ExecutionOptions
 from skate.data.dataset import Dataset, GroupedData, MaterializedDataset
@@ -82,22 +82,7 @@ __all__ = [
     "read_videos",
 ]
 
-_CONNECTORS = "bigquery clickhouse databricks_tables delta delta_sharing_tables hudi iceberg mongo snowflake sql"
-_REFUSED = {
-    **{f"read_{name}": "database and lakehouse connectors. Export to Parquet" for name in _CONNECTORS.split()},
-    **{f"from_{name}": "Dask, Modin or Spark frames. Write them to Parquet" for name in ("dask", "modin", "spark")},
-    **dict.fromkeys(("from_tf", "read_tfrecords"), "TensorFlow. Convert the data to Parquet"),
-    "DatasetPipeline": "DatasetPipeline, which Ray has removed too. A dataset can be iterated for each epoch",
-}
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Callable[..., NoReturn]:
-        """What is left out can be imported, and fails when it is called."""
-        if name not in _REFUSED:
-            raise AttributeError(f"module 'skate.data' has no attribute {name!r}")
-
-        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            raise NotImplementedError(f"Cannot use {name}: Skate does not support {_REFUSED[name]}.")
-
-        return refuse
+        return _refused.stand_in("module 'skate.data'", name, _refused.FUNCTIONS)

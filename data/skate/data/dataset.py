@@ -7,7 +7,7 @@ import functools
 import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
 
@@ -15,6 +15,7 @@ import skate
 from skate._common.checks import check_choice, check_count, check_optional_count
 from skate.data import _batches as batches
 from skate.data import _columns as column_values
+from skate.data import _refused
 from skate.data import _steps as steps
 from skate.data import _tables as tables
 from skate.data._checks import names, refuse
@@ -452,10 +453,10 @@ class Dataset(_Iterating, _Summarising):
         listed = ",\n".join(f"      {field}" for field in fields)
         return "".join([f"{name}(\n", *(f"   {fact},\n" for fact in facts), f"   schema={{\n{listed}\n   }}\n)"])
 
-    def window(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("There is no DatasetPipeline. A dataset streams, and can be iterated for each epoch.")
+    if not TYPE_CHECKING:
 
-    repeat = window
+        def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+            return _refused.stand_in(f"{type(self).__name__!r} object", name, _refused.METHODS)
 
 
 class MaterializedDataset(Dataset):

@@ -46,7 +46,9 @@ _ENV_HELP = "A Gymnasium id, or MODULE:CLASS."
 
 
 @rl.command()
-@click.option("--algo", type=click.Choice(NAMES, case_sensitive=False), default="PPO", show_default=True)
+@click.option(
+    "--algo", type=click.Choice(NAMES, case_sensitive=False), default="PPO", help="The algorithm. By default, PPO."
+)
 @click.option("--env", required=True, help=_ENV_HELP)
 @click.option("--steps", type=click.IntRange(1), default=200_000, show_default=True, help="Stop after this many.")
 @click.option("--stop-return", type=float, help="Stop at this mean return. By default, the environment's threshold.")
@@ -78,7 +80,7 @@ def train(
 
 @rl.command()
 @click.argument("checkpoint")
-@click.option("--episodes", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--episodes", type=click.IntRange(1), default=10, show_default=True, help="How many to play.")
 @click.option("--env", help=f"{_ENV_HELP} By default, the one that it was trained in.")
 @click.option("--explore", is_flag=True, help="Draw actions as in training, instead of taking the best.")
 @_seed

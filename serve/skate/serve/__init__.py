@@ -5,6 +5,7 @@ from skate.serve._api import delete, get_app_handle, get_deployment_handle, get_
 from skate.serve._batch import batch
 from skate.serve._deployment import Application, Deployment, deployment, ingress
 from skate.serve._multiplex import multiplexed
+from skate.serve._refused import PredictorDeployment  # noqa: F401
 from skate.serve.config import HTTPOptions
 from skate.serve.context import get_multiplexed_model_id, get_replica_context, get_request_id
 

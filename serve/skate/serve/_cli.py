@@ -102,7 +102,11 @@ def deploy(address: str | None, app_dir: str, **given: Any) -> None:
 @_address
 @click.option("--http-host", help="The address to listen on. [127.0.0.1]")
 @click.option("--http-port", type=click.IntRange(0, 65535), help="The port, or 0 for a free one. [8000]")
-@click.option("--proxy-location", type=click.Choice([location.value for location in ProxyLocation]))
+@click.option(
+    "--proxy-location",
+    type=click.Choice([location.value for location in ProxyLocation]),
+    help="Which nodes answer HTTP. [EveryNode]",
+)
 def start(address: str | None, http_host: str | None, http_port: int | None, proxy_location: str | None) -> None:
     """Start Serve on a started cluster, with no application."""
     _join(address)
