@@ -12,6 +12,7 @@ from collections.abc import Container
 
 libc = ctypes.CDLL(None, use_errno=True)
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -29,6 +30,13 @@ def python_command(module: str, *arguments: object, python: str = sys.executable
 
 def _absolute_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
+
+
+def memory_file(name: str) -> int:
+    """As `os.memfd_create`, which conda's builds of Python lack."""
+    if (descriptor := int(libc.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
 
 
 def adopt_orphans() -> None:

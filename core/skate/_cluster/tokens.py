@@ -8,6 +8,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from skate._processes import memory_file
 from skate.exceptions import AuthenticationError
 
 _SHORTEST = 16
@@ -68,7 +69,7 @@ def use_only(token: str) -> None:
 
     It is in a memory file, so it is neither left behind nor shown by a program that logs its environment.
     """
-    descriptor = os.memfd_create("skate-token")
+    descriptor = memory_file("skate-token")
     os.write(descriptor, token.encode())
     for variable in VARIABLES:
         os.environ.pop(variable, None)

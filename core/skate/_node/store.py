@@ -18,7 +18,7 @@ from typing import NamedTuple
 from skate._node.allocator import Allocator, Span, in_pages
 from skate._node.clients import Client
 from skate._node.objects import Objects
-from skate._processes import libc
+from skate._processes import libc, memory_file
 from skate._wire.messages import Allocate, Failure, Reply
 
 _PATIENCE_S = 3.0
@@ -61,7 +61,7 @@ class Store:
         self._objects, self._call_soon = objects, call_soon
         self._is_memory = sys.platform == "linux" and os.environ.get("SKATE_ARENA") != "file"
         extent = in_pages(3 * capacity)
-        arena = os.memfd_create("skate-store") if self._is_memory else _unnamed_file(spill_dir)
+        arena = memory_file("skate-store") if self._is_memory else _unnamed_file(spill_dir)
         os.ftruncate(arena, extent)
         self.arena = Region(arena, Allocator(capacity, extent))
         quota = _SPILL_EXTENT if spill_quota is None else spill_quota

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import socket
@@ -11,6 +12,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+_MFD_CLOEXEC = 1
 _RANK = struct.Struct("i")
 _CREDENTIALS = struct.Struct("3i")
 
@@ -108,8 +110,15 @@ def _is_same_user(link: socket.socket) -> bool:
 def _reserve(size_bytes: int, opened: contextlib.ExitStack) -> list[int]:
     """The descriptor of that much memory, or none."""
     try:
-        opened.callback(os.close, descriptor := os.memfd_create("skate-gradients"))
+        opened.callback(os.close, descriptor := _memory_file())
         os.posix_fallocate(descriptor, 0, size_bytes)  # or a shortage would come later, as SIGBUS
     except OSError:
         return []
     return [descriptor]
+
+
+def _memory_file() -> int:
+    """conda's builds of Python lack `os.memfd_create`."""
+    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"skate-gradients", _MFD_CLOEXEC))) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
