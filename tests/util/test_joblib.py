@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 
 import pytest
@@ -42,9 +43,21 @@ def test_work_runs_in_tasks_with_the_given_options(cluster):
 def test_an_error_stops_the_other_tasks(cluster):
     with joblib.Parallel(backend="ray") as parallel:
         with pytest.raises(ValueError, match="non-negative"):
-            parallel(joblib.delayed(time.sleep)(seconds) for seconds in (-1, 100, 100))
+            parallel(joblib.delayed(time.sleep)(seconds) for seconds in (100, -1, 100))
         until(lambda: skate.available_resources().get("CPU") == 2)
         assert parallel([joblib.delayed(abs)(-1)]) == [1]
+
+
+def test_joblib_hears_nothing_of_calls_that_it_aborted(cluster):
+    """It would take a late one for a failure of its next run, and return an empty list."""
+    heard, ended = [], threading.Event()
+    with joblib.parallel_config("ray"):
+        backend, _ = joblib.parallel.get_active_backend()
+    backend.configure(n_jobs=2)
+    backend.submit(lambda: time.sleep(100), heard.append).add_done_callback(lambda _: ended.set())
+    backend.abort_everything()
+    until(ended.is_set)
+    assert not heard
 
 
 def test_scikit_learn_gives_the_same_scores(cluster):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -34,12 +35,14 @@ class SkateBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         self.parallel = parallel
         self._n_jobs = self.effective_n_jobs(n_jobs)
         self._executor = Executor(self._n_jobs, **self._options)
+        self._aborted = threading.Event()
         return self._n_jobs
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None) -> Future[Any]:
-        future = self._executor.submit(func)
+        future, aborted = self._executor.submit(func), self._aborted
         if callback is not None:
-            future.add_done_callback(callback)
+            # As its next run starts, joblib would take an aborted call's late error for that run's.
+            future.add_done_callback(lambda done: aborted.is_set() or callback(done))
         return future
 
     apply_async = submit  # its name before joblib 1.5
@@ -51,6 +54,7 @@ class SkateBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         self.reset_batch_stats()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._aborted.set()
         self._executor._abort()
         if ensure_ready:
             self.configure(self._n_jobs, self.parallel)
