@@ -52,7 +52,7 @@ def test_train_stops_at_its_limit_even_if_no_episode_has_ended(algorithm, env):
     ("line", "code", "message"),
     [
         ("train --env CartPol-v1", 1, "There is no environment 'CartPol-v1'"),
-        ("train --env CartPole-v1 --set gama=1", 1, "Did you mean gamma?"),
+        ("train --env CartPole-v1 --set gama=1", 1, "Did you mean 'gamma'?"),
         ("train --env CartPole-v1 --set gamma", 2, "'gamma' is not NAME=VALUE"),
         ("train --env CartPole-v1 --algo SAC", 1, "SAC needs a Box"),
         ("train --env CartPole-v1 --algo APPO", 2, "'APPO' is not one of"),
