@@ -17,7 +17,7 @@ from support import until
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_task_uses_multiprocessing_and_then_skate_again(method):
     def work(refs):
         context = multiprocessing.get_context(method)

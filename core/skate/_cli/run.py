@@ -85,7 +85,9 @@ def _run_file(path: str, main: ModuleType) -> None:
         source = loader.get_data(path)
     except OSError as error:
         _fail(f"cannot open {path!r}: {error.strerror}.")
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    vars(main).update(__file__=path, __loader__=loader)
+    if sys.version_info < (3, 15):
+        vars(main).update(__cached__=None)
     exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
 

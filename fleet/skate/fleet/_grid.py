@@ -73,8 +73,8 @@ class Grid(msgspec.Struct, frozen=True):
         if self.unit == "step":
             return ticks
         if self.unit == "month":
-            first, following = (months.astype("datetime64[M]").astype("datetime64[D]") for months in (ticks, ticks + 1))
-            ticks = np.minimum(first + (self.day_of_month - 1), following - 1).view(np.int64) * DAY
+            first, following = np.stack([ticks, ticks + 1]).astype("M8[M]").astype("M8[D]").view(np.int64)
+            ticks = np.minimum(first + (self.day_of_month - 1), following - 1) * DAY
         elif self.unit == "weekday":
             ticks = (ticks // 5 * 7 + ticks % 5 - 3) * DAY
         times = pd.DatetimeIndex(ticks.astype("datetime64[us]"))
@@ -141,7 +141,7 @@ class Spacing:
             }
             return spacing
         dates = pd.DatetimeIndex(distinct.astype("datetime64[us]"))
-        spacing.months, spacing.weekdays = distances(_months(wall)), set(dates.dayofweek)
+        spacing.months, spacing.weekdays = distances(_months(wall)), set(dates.day_of_week)
         spacing.days_of_month = set(dates.day[~dates.is_month_end])
         spacing.short_months = set(dates.day[dates.is_month_end])
         spacing.longest = int((wall[starts[1:] - 1] - wall[starts[:-1]]).max())

@@ -76,7 +76,7 @@ def opened(folder: Path) -> Iterator[Registry]:
     if not (index := folder / INDEX).is_file():
         raise FleetError(f"{folder} holds no fleet. Make one with `skate fleet fit`.")
     try:
-        with contextlib.closing(sqlite3.connect(f"{index.as_uri()}?mode=rw", 60, uri=True)) as database:
+        with contextlib.closing(sqlite3.connect(f"{index.as_uri()}?mode=rw", timeout=60, uri=True)) as database:
             ((application, version),) = database.execute("SELECT * FROM pragma_application_id, pragma_user_version")
             if application != APPLICATION_ID:
                 raise FleetError(f"{index} is not a fleet's index. Choose another folder.")
