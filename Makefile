@@ -2,20 +2,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 RAY_VERSION ?= 2.61.0
+TORCH ?= yes
+JOBS ?= 3
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-ray lint format check clean
+.PHONY: demo test test-ray bytecode lint format check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/fleet_m3.py
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+test: bytecode
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # Ray lives apart from the environment, so that nothing else can import it by accident. No signal interrupts its waits.
-test-ray: $(VENV)/.dev $(VENV)/ray-$(RAY_VERSION)
+test-ray: bytecode $(VENV)/ray-$(RAY_VERSION)
 	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray --timeout-method=thread $(ARGS)
+
+# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE, each would compile Skate again.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -m compileall -q */skate
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -41,8 +47,12 @@ $(VENV)/.demo: $(VENV)/.skate examples/requirements.txt
 	$(PIP_INSTALL) --requirement examples/requirements.txt --editable '.[data,serve]'
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.skate examples/requirements.txt requirements-dev.txt $(wildcard tests/*/requirements.txt)
-	$(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[all]'
+$(VENV)/.dev: $(VENV)/.skate $(wildcard requirements-*.txt examples/requirements.txt tests/*/requirements.txt)
+ifeq ($(TORCH),yes)
+	$(PIP_INSTALL) --requirement requirements-dev.txt --requirement requirements-torch.txt --editable '.[all]'
+else
+	$(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[dashboard,data,fleet,serve,tune]'
+endif
 	touch $@
 
 $(VENV)/ray-%: | $(VENV)/.skate

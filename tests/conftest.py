@@ -1,3 +1,4 @@
+import importlib.util
 import inspect
 import signal
 
@@ -15,6 +16,9 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with Ctrl-C ignored, which the programs that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+collect_ignore = [] if HAS_TORCH else ["formats", "rl", "train", "tune/test_frameworks.py"]
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +44,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and not HAS_TORCH:
+        pytest.skip("torch is not installed")
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ def test_words_add_up_across_files(tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.torch
 def test_the_model_tells_praise_from_blame():
     folder = downloaded("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     output = output_of("examples/data_inference.py", folder)

@@ -7,7 +7,6 @@ import time
 
 import numpy as np
 import pytest
-import torch
 
 import skate
 from data.datasets import Identity, column, die_once, is_first, is_idle
@@ -141,7 +140,10 @@ def test_a_straggler_is_backed_up_only_on_request(cluster, tmp_path, speculative
     until(lambda: skate.available_resources().get("CPU") == 2)
 
 
+@pytest.mark.torch
 def test_torch_batches(cluster):
+    import torch
+
     ds = data.range_tensor(5, shape=(2,))
     batches = list(ds.iter_torch_batches(batch_size=2, dtypes=torch.float16, drop_last=True))
     assert [batch["data"].tolist() for batch in batches] == [[[0, 0], [1, 1]], [[2, 2], [3, 3]]]
@@ -169,7 +171,10 @@ def test_no_shard_waits_for_another(cluster):
     assert list(map(len, rows)) == [33] * 3 and len({one for part in rows for one in part}) == 99
 
 
+@pytest.mark.torch
 def test_a_trainer_that_holds_every_cpu_reads_equal_shards(cluster, tmp_path):
+    import torch
+
     from skate import train
 
     def loop():

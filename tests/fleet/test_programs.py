@@ -68,6 +68,7 @@ def test_the_demo_beats_the_baseline_and_ends_with_an_http_forecast():
     )
 
 
+@pytest.mark.torch
 def test_the_torch_example():
     assert re.search(r"12 fitted.*12 series better", output_of("examples/fleet_torch.py"), re.DOTALL)
 

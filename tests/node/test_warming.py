@@ -60,5 +60,6 @@ for _ in range(20):
 """
 
 
+@pytest.mark.torch
 def test_no_server_is_warmed_for_a_module_that_another_brought_along(tmp_path):
     run_script(tmp_path, BROUGHT_ALONG, timeout=120)

@@ -16,7 +16,8 @@ def blocks():
         text = page.read_text(encoding="utf-8")
         for found in re.finditer(r"^ *```python\n(.*?)^ *```$", text, re.MULTILINE | re.DOTALL):
             line = text.count("\n", 0, found.start()) + 1
-            yield pytest.param(found[1], id=f"{page.name}:{line}")
+            marks = [pytest.mark.torch] if re.search(r"\b(torch|rl|rllib|sgd)\b", found[1]) else []
+            yield pytest.param(found[1], id=f"{page.name}:{line}", marks=marks)
 
 
 @pytest.mark.parametrize("source", list(blocks()))

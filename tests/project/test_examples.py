@@ -33,6 +33,8 @@ def run_example(name, *arguments, code=0):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_example_gets_the_right_answer(name):
+    if "import torch" in (EXAMPLES / name).read_text():
+        pytest.importorskip("torch")
     output = run_example(name).stdout
     assert re.search(EXPECTED[name], output, re.DOTALL), output
 

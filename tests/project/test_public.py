@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 from support import output_of
 
 
+@pytest.mark.torch
 def test_the_public_interface_is_the_recorded_one():
     recorded = set(Path(__file__).with_suffix(".txt").with_stem("public").read_text().splitlines())
     present = set(output_of("tests/project/public.py").splitlines())

@@ -7,7 +7,7 @@ import pytest
 from skate.cluster_utils import Cluster
 from support import output_of
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(400)]
 
 
 def check(nodes):

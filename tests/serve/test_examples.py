@@ -14,6 +14,7 @@ def test_the_classifier_names_each_species():
     assert re.findall(r"is (\w+),", output_of("examples/serve_classifier.py")) == ["setosa", "versicolor", "virginica"]
 
 
+@pytest.mark.torch
 def test_the_torch_model_answers_in_batches_and_refuses_a_bad_image():
     output = output_of("examples/serve_batched.py")
     right, largest = map(int, re.search(r"(\d+) of 450 right, in batches of up to (\d+)", output).groups())
@@ -22,6 +23,7 @@ def test_the_torch_model_answers_in_batches_and_refuses_a_bad_image():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.torch
 def test_the_language_model_answers():
     folder = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert "Paris" in output_of("examples/serve_text_stream.py", folder)
