@@ -3,6 +3,7 @@
 Usage: python .ci/extras.py WHEEL_OR_GIT_URL [--as-told] [EXTRA...]
 
 With --as-told only the core is installed, and then whatever the example's error says to install.
+A local git URL needs a host: git+file://localhost/path/to/skate.
 """
 
 import argparse
@@ -45,13 +46,19 @@ EXAMPLES = {name: first_example(f"docs/{name}.md") for name in ("rl", "fleet", "
     "dashboard": first_example("docs/observability.md") + SERVES_THE_DASHBOARD,
     "ray": JOINS_RAY + first_example("README.md"),
 }
+# These examples begin by importing pandas or torch, and Python's own error gives no advice.
+SKATE_FIRST = {
+    "fleet": "import skate.fleet\n",
+    "train": "from skate.train.torch import TorchTrainer\nTorchTrainer(lambda: None).fit()\n",
+}
 
 
 def try_extra(extra: str, source: str, as_told: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         venv.create(Path(folder, "env"))
         python = Path(folder, "env/bin/python")
-        Path(folder, "example.py").write_text(EXAMPLES[extra], encoding="utf-8")
+        first = SKATE_FIRST.get(extra, "") if as_told else ""
+        Path(folder, "example.py").write_text(first + EXAMPLES[extra], encoding="utf-8")
         clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         # The torch that the tests use, where pip would otherwise fetch the newest.
         Path(folder, "pins.txt").write_text(re.search(r"torch==.*", (ROOT / "requirements-torch.txt").read_text())[0])
@@ -68,10 +75,10 @@ def try_extra(extra: str, source: str, as_told: bool) -> None:
         example = sys.executable, ROOT / "benchmarks/sandbox.py", python, "example.py"
         if as_told:
             install(f"skate @ {source}")
-            errors = run(*example).stderr
-            advice = re.findall(r"pip install ([\w =.-]+)", errors)
-            assert advice, f"{extra} gave no command: {errors}"
-            install(*advice[-1].replace("ray==VERSION", RAY).split())
+            if (bare := run(*example)).returncode:
+                advice = re.findall(r"pip install ([\w =.-]+)", bare.stderr)
+                assert advice, f"{extra} gave no command: {bare.stderr}"
+                install(*advice[-1].replace("ray==VERSION", RAY).split())
         else:
             install(f"skate[{extra}] @ {source}")
         done = run(*example)
