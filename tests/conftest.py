@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 import sandbox
 import skate
 from on_ray import RayCluster
+from skate._client import engine
+from skate._wire.launch import PRELOADABLE
 from skate.cluster_utils import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -19,6 +21,25 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 collect_ignore = [] if HAS_TORCH else ["formats", "rl", "train", "tune/test_frameworks.py"]
+
+
+IMPORTED_BY = {
+    "data": ("pandas", "pyarrow", "skate.data"),
+    "fleet": ("pandas", "pyarrow", "scipy", "skate.data", "skate.fleet", "sklearn", "statsforecast"),
+    "rl": ("skate.tune", "torch"),
+    "train": ("torch",),
+    "tune": ("skate.tune",),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _workers_preload_only_what_the_module_uses(request):
+    """A node imports what its driver has, for seconds. This driver has everything, from collecting the other tests."""
+    source = request.path.read_text(encoding="utf-8")
+    usual = "asyncio", "numpy", *IMPORTED_BY.get(request.path.parent.name, ())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine, "PRELOADABLE", [name for name in PRELOADABLE if name.startswith(usual) or name in source])
+        yield
 
 
 @pytest.fixture(autouse=True)
