@@ -87,8 +87,13 @@ def test_retries_apply_to_each_item(either):
         skate.map(fail_once, [], chunk_size=2)
 
 
-def test_abandoning_it_cancels_the_rest(cluster):
-    for _ in skate.map(time.sleep, [0, *[100] * 20]):
+def test_abandoning_it_cancels_the_rest(cluster, journal):
+    def nap(seconds):
+        journal.write(seconds)
+        time.sleep(seconds)
+
+    for _ in skate.map(nap, [0, *[100] * 20]):
+        journal.wait_for(3)  # the first has finished, and both CPUs are asleep
         break
     until(lambda: skate.available_resources().get("CPU") == 2)
 

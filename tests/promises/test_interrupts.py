@@ -72,6 +72,7 @@ def test_interrupts_at_any_moment_lose_no_reply_and_garble_no_message(tmp_path):
     assert run_script(tmp_path, source).stdout == "still works\n"
 
 
+@pytest.mark.conformance
 def test_cancel_interrupts_a_sleeping_task(start, journal):
     def sleeper():
         journal.write(os.getpid())

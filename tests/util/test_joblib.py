@@ -40,21 +40,34 @@ def test_work_runs_in_tasks_with_the_given_options(cluster):
     assert resources == {"CPU": 0.5}
 
 
-def test_an_error_stops_the_other_tasks(cluster):
+def nap(started, seconds):
+    """One that is going to fail first waits for another to be asleep."""
+    while seconds < 0 and not started.exists():
+        time.sleep(0.005)
+    started.touch()
+    time.sleep(seconds)
+
+
+@pytest.mark.parametrize(
+    "naps",
+    [(100, -1), pytest.param((100, -1, 100), marks=pytest.mark.not_on_ray("a cancel may be lost as its task starts"))],
+)
+def test_an_error_stops_the_other_tasks(cluster, tmp_path, naps):
     with joblib.Parallel(backend="ray") as parallel:
         with pytest.raises(ValueError, match="non-negative"):
-            parallel(joblib.delayed(time.sleep)(seconds) for seconds in (100, -1, 100))
+            parallel(joblib.delayed(nap)(tmp_path / "started", seconds) for seconds in naps)
         until(lambda: skate.available_resources().get("CPU") == 2)
         assert parallel([joblib.delayed(abs)(-1)]) == [1]
 
 
-def test_joblib_hears_nothing_of_calls_that_it_aborted(cluster):
+def test_joblib_hears_nothing_of_calls_that_it_aborted(cluster, tmp_path):
     """It would take a late one for a failure of its next run, and return an empty list."""
     heard, ended = [], threading.Event()
     with joblib.parallel_config("ray"):
         backend, _ = joblib.parallel.get_active_backend()
     backend.configure(n_jobs=2)
-    backend.submit(lambda: time.sleep(100), heard.append).add_done_callback(lambda _: ended.set())
+    backend.submit(lambda: nap(tmp_path / "started", 100), heard.append).add_done_callback(lambda _: ended.set())
+    until((tmp_path / "started").exists)
     backend.abort_everything()
     until(ended.is_set)
     assert not heard

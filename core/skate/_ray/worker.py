@@ -14,6 +14,7 @@ import ray
 from skate import _engine
 from skate._definitions import bind_method, load_interface
 from skate._ray import errors
+from skate._ray.cancelling import wake_when_cancelled
 from skate._ray.deadlines import Deadline
 from skate._ray.engine import RayEngine
 from skate._ray.options import Work
@@ -87,6 +88,7 @@ class Task(_Runner):
         super().__init__()
         self._definition = definition
         self._function: Callable[..., Any] | None = None
+        wake_when_cancelled()
 
     def _find(self, work: Work) -> Callable[..., Any]:
         if self._function is None:
