@@ -42,8 +42,8 @@ def test_work_runs_in_tasks_with_the_given_options(cluster):
 
 def nap(started, seconds):
     """One that is going to fail first waits for another to be asleep."""
-    while seconds < 0 and not started.exists():
-        time.sleep(0.005)
+    if seconds < 0:
+        until(started.exists)
     started.touch()
     time.sleep(seconds)
 
