@@ -82,7 +82,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             return engine.get(object_refs, timeout)
     except RayError as error:
         error.__traceback__ = None  # the frames between here and the reader thread would tell the user nothing
-        raise
+        raise error  # on Python 3.10, a bare raise would bring them back
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
     if hasattr(type(object_refs), _GET_HOOK):

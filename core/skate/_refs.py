@@ -63,8 +63,8 @@ class ObjectRef(Generic[T_co]):
         try:
             value: T_co = self._engine.get([self], None)[0]
         except RayError as error:
-            error.__traceback__ = None
-            raise
+            error.__traceback__ = None  # as in get()
+            raise error
         return value
 
     def __repr__(self) -> str:

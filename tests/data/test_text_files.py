@@ -201,6 +201,8 @@ def test_json_reads_the_same_however_it_was_saved(save, content):
         ('{"a": 1}\n{"a": Infinity}\n', "the line .*Infinity.* is not standard JSON"),
         ("[1, 2]", "each row must be an object"),
         ('{"a": 1}\nnull\n', "each row must be an object"),
+        ('null\n{"a": 1}\n', "each row must be an object"),
+        ('{"a": {"b": [1.5, -Infinity]}}\n', "is not standard JSON"),
         ('{"a": 18446744073709551615}\n', "'a' has the integer 18446744073709551615"),
         (LINES.encode("utf-16"), "encoding="),
     ],

@@ -26,7 +26,8 @@ def _format(error: BaseException) -> str:
     for part in parts:
         part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_OWN_FILES)]
         parts += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
-    return "".join(summary.format()).rstrip()
+    unshown_notes = getattr(error, "__notes__", []) if sys.version_info < (3, 11) else []
+    return "\n".join(["".join(summary.format()).rstrip(), *unshown_notes])
 
 
 def format_stacks() -> str:

@@ -75,10 +75,7 @@ def blaming(stage: str, sources: tuple[str, ...]) -> Iterator[None]:
     except Exception as error:
         files = ", ".join(sources[:5]) + (f" and {len(sources) - 5:,} more" if len(sources) > 5 else "")
         note = f"In the stage {stage}" + (f", on rows from {files}" if sources else "")
-        if hasattr(error, "add_note"):
-            error.add_note(note)
-        else:
-            error.args = (*error.args, note)
+        vars(error).setdefault("__notes__", []).append(note)  # add_note(), which Python 3.10 lacks
         raise
 
 

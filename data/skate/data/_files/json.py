@@ -27,6 +27,7 @@ from skate.data._plan import Need
 _ROWS_AT_ONCE = 2**14
 _ONE_LINE = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*(\n|\Z)")
 _NAN = re.compile(rb'("(?:[^"\\]|\\.)*")|NaN')
+_FIRST_NULL, _LATER_NULL = re.compile(rb"\s*null"), re.compile(rb"\}[ \t\r]*\n\s*null")
 _BY_HAND = "To keep such values, use read_text() and call json.loads in map()."
 
 
@@ -81,10 +82,9 @@ class JSON(LineFormat):
     def _parse(self, file: File, data: bytes, kinds: Mapping[str, pa.DataType]) -> pa.Table:
         if not data or data.isspace():
             return tables.EMPTY
-        reading = arrow.ReadOptions(use_threads=False, block_size=len(data) + 1)
         parsing = arrow.ParseOptions(pa.schema(kinds.items()), True, self.other_fields)
         try:
-            table = arrow.read_json(pa.BufferReader(data), reading, parsing)
+            table = _read_standard(data, parsing)
         except ARROW_ERRORS as error:
             if b"NaN" in data and (standard := _NAN.sub(lambda found: found[1] or b"null", data)) != data:
                 return self._parse(file, standard, kinds)  # Python writes NaN, which JSON does not have
@@ -99,6 +99,17 @@ class JSON(LineFormat):
                             f'its type, as in column_types={{{name!r}: "uint64"}}. {_BY_HAND}',
                         )
         return table
+
+
+def _read_standard(data: bytes, parsing: arrow.ParseOptions) -> pa.Table:
+    """Older releases of Arrow let NaN, Infinity and rows that are null pass. Files must read alike on all."""
+    if not _FIRST_NULL.match(data):
+        reading = arrow.ReadOptions(use_threads=False, block_size=len(data) + 1)
+        table = arrow.read_json(pa.BufferReader(data), reading, parsing)
+        has_null_row = all(column.null_count for column in table.columns) and _LATER_NULL.search(data)
+        if not (has_null_row or (any(map(_is_unbounded, table.columns)) and (b"NaN" in data or b"Inf" in data))):
+            return table
+    raise pa.ArrowInvalid("it is not standard JSON")
 
 
 def _documents(file: File, text: str) -> list[Any]:
@@ -139,6 +150,11 @@ def _leaves(column: Any) -> list[Any]:
 
 def _floats(column: Any) -> list[Any]:
     return [leaf for leaf in _leaves(column) if types.is_float64(leaf.type)]
+
+
+def _is_unbounded(column: Any) -> bool:
+    floats = (leaf for leaf in _leaves(column) if types.is_floating(leaf.type))
+    return any(pc.all(pc.is_finite(leaf)).as_py() is False for leaf in floats)
 
 
 def _may_be_rounded(column: Any) -> bool:
