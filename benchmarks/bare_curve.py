@@ -1,17 +1,17 @@
 """What ZeroMQ with CURVE can move between two processes over loopback TCP, when the bytes are then thrown away.
 
-It prints the rate of the best chunk size, in GiB/s, as "result" and a number.
+For each line of input it prints the seconds that one transfer takes at each chunk size, as a JSON list.
 """
 
+import json
 import multiprocessing
-import statistics
+import sys
 import time
 
 import zmq
 
 TOTAL = 256 * 2**20
 CHUNKS = (2**18, 2**20, 2**22)
-TRANSFERS = 3
 
 
 def send(endpoint: str, server_key: bytes) -> None:
@@ -40,10 +40,10 @@ def main() -> None:
         sender = multiprocessing.get_context("spawn").Process(target=send, args=(endpoint, public))
         sender.start()
         receive_s(link, CHUNKS[0])  # waits for the sender to start
-        best_s = min(statistics.median(receive_s(link, chunk) for _ in range(TRANSFERS)) for chunk in CHUNKS)
+        for _ in sys.stdin:
+            print(json.dumps([receive_s(link, chunk) for chunk in CHUNKS]), flush=True)
         link.send(b"0")
         sender.join()
-    print("result", TOTAL / 2**30 / best_s)
 
 
 if __name__ == "__main__":

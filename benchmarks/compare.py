@@ -43,13 +43,8 @@ def measure_start(launcher: list[str], cpus: int, seconds: float) -> Figures:
 
 
 def measure_nodes(launcher: list[str], cpus: int, seconds: float) -> Figures:
-    with sandbox.started([*launcher, str(HERE / "two_nodes.py"), str(cpus), str(seconds)]) as process:
-        figures: Figures = dict(map(json.loads, results(process)))
-    with sandbox.started([sys.executable, str(HERE / "bare_curve.py")]) as process:
-        (bare,) = map(float, results(process))
-    return figures | {
-        f"{which}, share of bare CURVE": figures[f"{which} transfers, GiB/s"] / bare for which in ("First", "Later")
-    }
+    with sandbox.started([*launcher, str(HERE / "two_nodes.py"), str(cpus), str(seconds), sys.executable]) as process:
+        return dict(map(json.loads, results(process)))
 
 
 def measure(group: str, launcher: list[str], cpus: int, seconds: float) -> Figures:

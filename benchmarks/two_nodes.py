@@ -1,14 +1,17 @@
 """The workloads on two nodes: a Ray program, which `compare.py` runs unchanged on Ray and on Skate.
 
-Usage: two_nodes.py CPUS SECONDS. The driver is on a head that has no CPUs, so every call crosses to the other node.
+Usage: two_nodes.py CPUS SECONDS PYTHON, where PYTHON has ZeroMQ. The driver is on a head that has no CPUs, so every
+call crosses to the other node.
 """
 
 import json
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import ray
@@ -68,26 +71,42 @@ def slowest_call_s(actor, ref, value) -> float:
     return slowest_s
 
 
-def figures(seconds: float) -> Figures:
+def transfers(python: str) -> Figures:
+    """The bare socket takes its turn after each transfer, because machines drift."""
+    command = [python, Path(__file__).with_name("bare_curve.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as bare:
+
+        def bare_s() -> list[float]:
+            print(file=bare.stdin, flush=True)
+            return json.loads(bare.stdout.readline())
+
+        bare_s()  # waits for it to start
+        for which in ("First", "Later"):
+            turns = [(fetch_s(*far), bare_s()) for far in far_objects()]
+            yield f"{which} transfers, GiB/s", LARGE / 2**30 / statistics.median(ours for ours, _ in turns)
+            by_chunk_size = zip(*([each / ours for each in theirs] for ours, theirs in turns), strict=True)
+            yield f"{which}, share of bare CURVE", min(map(statistics.median, by_chunk_size))
+
+
+def figures(seconds: float, python: str) -> Figures:
     actor = Far.remote()
     assert ray.get(actor.node.remote()) != ray.get_runtime_context().get_node_id()
     yield "Remote task round trips/s", per_second(lambda: round_trip(successor), seconds)
     yield "Remote pipelined tasks/s", per_second(lambda: pipeline(successor, 0, 1), seconds)
     yield "Remote actor round trips/s", per_second(lambda: round_trip(actor.successor), seconds)
     yield "Remote pipelined actor calls/s", per_second(lambda: pipeline(actor.successor, 0, 1), seconds)
-    for name in ("First transfers, GiB/s", "Later transfers, GiB/s"):
-        yield name, LARGE / 2**30 / statistics.median(fetch_s(*far) for far in far_objects())
+    yield from transfers(python)
     yield "Slowest call in a transfer, ms", 1000 * statistics.median(slowest_call_s(actor, *f) for f in far_objects())
 
 
 if __name__ == "__main__":
-    cpus, seconds = sys.argv[1:]
+    cpus, seconds, python = sys.argv[1:]
     store = {"object_store_memory": 4 * LARGE}
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **store})
     cluster.add_node(num_cpus=int(cpus), resources={"far": 1}, **store)
     cluster.wait_for_nodes()
     ray.init(cluster.address)
-    for figure in figures(float(seconds)):
+    for figure in figures(float(seconds), python):
         print("result", json.dumps(figure), flush=True)
     ray.shutdown()
     cluster.shutdown()

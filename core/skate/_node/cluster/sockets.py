@@ -19,7 +19,7 @@ Data = bytes | memoryview
 
 _FRAMES_A_TURN = 16
 _LARGEST_FRAME = 2**31
-_EVENTS, _READABLE, _MORE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_EVENTS, _READABLE, _MORE, NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _send: Any = zmq.backend.Socket.send  # without the wrapper's handling of options that are not used here
 
 
@@ -64,7 +64,7 @@ class Sockets:
         return router, int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def _authenticate(self, gate: Socket) -> None:
-        version, request, _, _, _, mechanism, *credentials = gate.recv_multipart()
+        version, request, _, _, _, mechanism, *credentials = gate.recv_multipart(NO_WAIT)
         is_ours = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], z85.decode(self._dialer_keys[0]))
         gate.send_multipart([version, request, b"200" if is_ours else b"400", b"", b"", b""])
 
@@ -75,8 +75,9 @@ class Sockets:
         return dealer
 
     def watch(self, socket: Socket, read_one: Callable[[], object]) -> None:
+        """`read_one` must not wait: it raises `zmq.Again` if nothing has come."""
         self._readers[socket] = read_one
-        self._loop.selector.register(socket.fileno(), selectors.EVENT_READ, lambda events: self._read(socket))
+        self._loop.selector.register(socket.fileno(), selectors.EVENT_READ, partial(self._on_signal, socket))
         self.touched[socket] = None
 
     def send(self, socket: Socket, identity: bytes | None, frame: bytes, data: Data | None = None) -> None:
@@ -84,12 +85,21 @@ class Sockets:
             if identity is not None:
                 _send(socket, identity, _MORE)
             if data is not None:
-                _send(socket, frame, _MORE | _NO_WAIT)
+                _send(socket, frame, _MORE | NO_WAIT)
             last = frame if data is None else data
-            _send(socket, last, _NO_WAIT, len(last) < zmq.COPY_THRESHOLD)
+            _send(socket, last, NO_WAIT, len(last) < zmq.COPY_THRESHOLD)
         except zmq.Again:  # it has no connection, so the frame is as good as lost on the way
             pass
         self.touched[socket] = None
+
+    def _on_signal(self, socket: Socket, events: int) -> None:
+        """Asking ZeroMQ whether it has a frame costs as much as reading one, so that waits for the next turn."""
+        if (read_one := self._readers.get(socket)) is not None:
+            self.touched[socket] = None
+            try:
+                read_one()
+            except zmq.Again:
+                del self.touched[socket]
 
     def _read(self, socket: Socket) -> bool:
         for count in range(_FRAMES_A_TURN):
@@ -102,7 +112,7 @@ class Sockets:
 
     def read_touched(self) -> bool:
         """Return whether there was anything."""
-        return any([self._read(socket) for socket in list(self.touched)])  # noqa: C419 (each must be read)
+        return sum(map(self._read, list(self.touched))) > 0
 
     def close(self, socket: Socket) -> None:
         if self._readers.pop(socket, None) is not None:

@@ -20,7 +20,7 @@ from skate._cluster.records import VERSIONS, mismatch
 from skate._cluster.tokens import wrong_token
 from skate._node.cluster.channels import Channel, Kind
 from skate._node.cluster.peers import Peer, Peers
-from skate._node.cluster.sockets import Data, Socket, Sockets
+from skate._node.cluster.sockets import NO_WAIT, Data, Socket, Sockets
 from skate._wire.framing import encode
 from skate._wire.ids import NODE_BYTES
 from skate._wire.peers import Member, Packet
@@ -129,8 +129,9 @@ class Transport:
 
     def flush(self, now: float) -> None:
         peers = self.peers
-        for peer in [peer for peer in peers.unsent if peer is not peers.me]:
-            self._channel(peer.id).send(encode(peer.take_packet()), now)
+        for peer in list(peers.unsent):
+            if peer is not peers.me:
+                self._channel(peer.id).send(encode(peer.take_packet()), now)
 
     def send_chunk(self, node: bytes, transfer: int, start: int, data: Data) -> None:
         self._chunk_at = time.monotonic()
@@ -175,7 +176,7 @@ class Transport:
     # Receiving
 
     def _on_called(self, router: Socket) -> None:
-        identity, (frame, data) = router.recv(), _receive(router)
+        identity, (frame, data) = router.recv(NO_WAIT), _receive(router)
         peers, node = self.peers, identity[1:]
         if frame[0] == Kind.JOIN:
             self._on_join(identity, node, frame[HEADER.size :])
@@ -240,7 +241,7 @@ class Transport:
 
 def _receive(socket: Socket) -> tuple[bytes, memoryview | None]:
     """A chunk's bytes follow its header as a part of their own, so that neither end has to copy them."""
-    frame = socket.recv()
+    frame = socket.recv(NO_WAIT)
     return frame, socket.recv(copy=False).buffer if frame[0] == Kind.CHUNK else None
 
 
