@@ -141,13 +141,15 @@ class Site:
             with contextlib.suppress(psutil.NoSuchProcess):  # it is powered off
                 for process in machine.init.children(recursive=True):
                     with contextlib.suppress(psutil.NoSuchProcess):
-                        process.info = process.as_dict(["name", "status", "cmdline", "environ"])
+                        process.info = process.as_dict(["name", "status", "ppid", "cmdline", "environ"])
                         found.append(process)
         ignored = (*PROGRAMS, "slurmscriptd", "cat")
         return [one for one in found if one.info["name"] not in ignored and one.info["status"] != psutil.STATUS_ZOMBIE]
 
     def nodes(self, host=None):
-        return [process for process in self.processes(host) if "cluster.main" in str(process.info["cmdline"])]
+        """A node's fork server and workers have its command line."""
+        alike = {one.pid: one for one in self.processes(host) if "cluster.main" in str(one.info["cmdline"])}
+        return [one for one in alike.values() if one.info["ppid"] not in alike]
 
     def cancel_all(self):
         self.login.run("scancel", "--user=root", "--quiet")

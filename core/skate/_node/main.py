@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import socket
@@ -9,15 +10,15 @@ import sys
 import traceback
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from skate._node.server_process import ServerProcess
 from skate._processes import adopt_orphans
 
 if TYPE_CHECKING:
     from skate._node.node import Node
+    from skate._node.server_process import ServerProcess
 
 
 def main() -> None:
-    server = ServerProcess()  # it does its importing while this process does
+    server = first_server()
 
     from skate._node.loop import Link
     from skate._node.node import Node
@@ -36,10 +37,21 @@ def main() -> None:
     run(node, driver)
 
 
+def first_server() -> ServerProcess:
+    """A node calls this before it imports the rest of itself, which workers have no use for."""
+    gc.disable()  # until `greeting`: importing makes little garbage, and looking for it is slow
+    from skate._node.server_process import fork_server
+
+    descriptor, _, folder_lock = map(int, sys.argv[1:])
+    return fork_server([descriptor, folder_lock])
+
+
 def greeting(kinds: Any) -> tuple[socket.socket, int, list[Any]]:
     """The socket to whoever started this process, its process id, and the first thing that it says."""
     from skate._wire.framing import Decoder
 
+    gc.freeze()
+    gc.enable()
     descriptor, parent, folder_lock = map(int, sys.argv[1:])
     for inherited in (descriptor, folder_lock):
         os.set_inheritable(inherited, False)

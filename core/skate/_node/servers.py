@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from skate._node.loop import Link, Loop
-from skate._node.server_process import ServerProcess
+from skate._node.server_process import Forked, ServerProcess, launch_server
 from skate._processes import describe_exit, kill_strays
 from skate._wire.launch import PRELOADABLE, Exited, FromServer, Serving, Spawned
 
@@ -25,7 +25,7 @@ class Servers:
     def __init__(self, loop: Loop, first: ServerProcess, on_news: Callable[[Spawned | Exited], None]) -> None:
         self._loop, self._on_news = loop, on_news
         self._all: list[Server] = []
-        self._closing: list[subprocess.Popen[bytes]] = []
+        self._closing: list[subprocess.Popen[bytes] | Forked] = []
         self._warming: Server | None = None
         self._wanted: frozenset[str] = frozenset()
         self._refused: frozenset[str] = frozenset()
@@ -34,7 +34,7 @@ class Servers:
 
     def serving(self) -> Server:
         if self._serving is None:
-            self._serving = self._adopt(ServerProcess())
+            self._serving = self._adopt(launch_server())
         return self._serving
 
     def want(self, modules: list[str]) -> None:
@@ -51,7 +51,7 @@ class Servers:
         if self._warming is None and self.lacking() and (has_spare_cpu or self._has_forked_cold):
             wanted = self._wanted - self._refused
             with contextlib.suppress(OSError):
-                self._warming = self._adopt(ServerProcess(*(name for name in PRELOADABLE if name in wanted)))
+                self._warming = self._adopt(launch_server(*(name for name in PRELOADABLE if name in wanted)))
         for server in [server for server in self._all if server not in (self._serving, self._warming)]:
             if not server.workers:
                 self._close(server)

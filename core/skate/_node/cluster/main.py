@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 
-from skate._cluster.records import Record
-from skate._node.cluster.node import ClusterNode
-from skate._node.main import greeting, run
-from skate._wire.framing import frame
-from skate._wire.launch import Membership, NodeConfig, Refusal
+from skate._node.main import first_server, greeting, run
 
 
 def main() -> None:
+    server = first_server()
+
+    from skate._cluster.records import Record
+    from skate._node.cluster.node import ClusterNode
+    from skate._wire.framing import frame
+    from skate._wire.launch import Membership, NodeConfig, Refusal
+
     connection, starter, (config, membership) = greeting(NodeConfig | Membership)
 
     def answer(message: Refusal | bytes) -> None:
@@ -23,7 +26,7 @@ def main() -> None:
         answer(record.dumps())
 
     try:
-        node = ClusterNode(config, membership)
+        node = ClusterNode(config, server, membership)
         node.on_admitted = on_admitted
         node.join(is_wanted=lambda: os.getppid() == starter)
     except (ValueError, OSError) as error:

@@ -36,12 +36,12 @@ _FAREWELL_S = 1.0
 class ClusterNode(Node):
     core: ClusterCore
 
-    def __init__(self, config: NodeConfig, membership: Membership) -> None:
+    def __init__(self, config: NodeConfig, server: ServerProcess, membership: Membership) -> None:
         self._membership = membership
         self._transfers = Transfers()
         self._copies = StoreCopies(self._transfers)
         site = self._site = (DriversOwnSite if membership.listen is None else NodeSite)(self)
-        super().__init__(config, ServerProcess(), is_head=membership.head is None)
+        super().__init__(config, server, is_head=membership.head is None)
         core, peers = self.core, self.core.peers
         self._copies.store, self._copies.peers, self._transport.peers = self._store, peers, peers
         self._store.on_shortage = self._copies.drop_spares
