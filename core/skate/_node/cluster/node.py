@@ -6,7 +6,7 @@ import contextlib
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from skate._cluster import records
@@ -224,5 +224,5 @@ class ClusterNode(Node):
 
     # Bulk data
 
-    def on_chunk(self, transfer: int, start: int, data: memoryview) -> None:
-        self._transfers.on_chunk(transfer, start, data)
+    def on_chunk(self, transfer: int, start: int, parts: Sequence[memoryview]) -> None:
+        self._transfers.on_chunk(transfer, start, parts)

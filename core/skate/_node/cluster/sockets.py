@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import selectors
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -80,13 +80,14 @@ class Sockets:
         self._loop.selector.register(socket.fileno(), selectors.EVENT_READ, partial(self._on_signal, socket))
         self.touched[socket] = None
 
-    def send(self, socket: Socket, identity: bytes | None, frame: bytes, data: Data | None = None) -> None:
+    def send(self, socket: Socket, identity: bytes | None, frame: bytes, parts: Sequence[Data] = ()) -> None:
         try:
             if identity is not None:
                 _send(socket, identity, _MORE)
-            if data is not None:
-                _send(socket, frame, _MORE | NO_WAIT)
-            last = frame if data is None else data
+            last: Data = frame
+            for part in parts:
+                _send(socket, last, _MORE | NO_WAIT, len(last) < zmq.COPY_THRESHOLD)
+                last = part
             _send(socket, last, NO_WAIT, len(last) < zmq.COPY_THRESHOLD)
         except zmq.Again:  # it has no connection, so the frame is as good as lost on the way
             pass

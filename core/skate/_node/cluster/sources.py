@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import weakref
 from collections.abc import Callable
@@ -34,7 +35,7 @@ class Sources:
         except OSError:
             peer.put(Unreadable(read.transfer))
         else:
-            self._transport.send_chunk(peer.id, read.transfer, read.start, data)
+            self._transport.send_chunk(peer.id, read.transfer, read.start, memoryview(data))
             if isinstance(read.source, Blob) and not (read.start or read.source.home):
                 self._note_reader(read.source.id, peer)
 
@@ -60,7 +61,8 @@ class Sources:
         if source.on_disk or size < _MAPPED_FROM_BYTES or source.id not in self._objects.entries:
             return os.pread(descriptor, size, offset)
         # ZeroMQ encrypts straight from the store, later and on its own thread. The span must stay until it lets go.
-        view = self._store.window[offset : offset + size]
+        # Unlike a memoryview, this array lives as long as any slice of it.
+        span = (ctypes.c_char * size).from_buffer(self._store.window, offset)
         self._objects.pin((source.id,))
-        weakref.finalize(view, self._loop.call_soon, partial(self._objects.unpin, (source.id,)))
-        return view
+        weakref.finalize(span, self._loop.call_soon, partial(self._objects.unpin, (source.id,)))
+        return memoryview(span).cast("B")

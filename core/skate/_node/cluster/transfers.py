@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -12,9 +12,9 @@ from skate._wire.files import write_at
 from skate._wire.messages import Blob, Failure
 from skate._wire.peers import Read
 
-CHUNK_BYTES = 2 * 1024 * 1024
-_WINDOW_BYTES = 4 * CHUNK_BYTES
-_PATIENCE_S = 2.0
+CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 2 * 2**20, 8 * 2**20
+_CHUNKS_UNDER_WAY = 3
+_PROMPT_S, _PATIENCE_S = 0.25, 2.0
 
 
 @dataclass(eq=False)
@@ -46,6 +46,8 @@ class Line:
 
     waiting: deque[Transfer] = field(default_factory=deque)
     reads: dict[tuple[int, int], Read] = field(default_factory=dict)
+    chunk_bytes: int = CHUNK_BYTES
+    """Large chunks cost less CPU. A slow link keeps small ones, so that it is not taken for a broken one."""
     bytes_asked: int = 0
     quiet_s: float = 0.0
     patience_s: float = _PATIENCE_S
@@ -70,10 +72,10 @@ class Transfers:
     def _ask(self, peer: Peer) -> None:
         """Transfers take turns, so that a small one does not wait for a large one."""
         line = self._lines[peer]
-        while line.waiting and line.bytes_asked < _WINDOW_BYTES:
+        while line.waiting and line.bytes_asked < _CHUNKS_UNDER_WAY * line.chunk_bytes:
             transfer = line.waiting.popleft()
             if transfer.number in self._active:
-                size = min(CHUNK_BYTES, transfer.size - transfer.asked)
+                size = min(line.chunk_bytes, transfer.size - transfer.asked)
                 read = line.reads[transfer.number, transfer.asked] = Read(
                     transfer.number, transfer.source, transfer.asked, size
                 )
@@ -85,14 +87,20 @@ class Transfers:
         if not line.reads:
             del self._lines[peer]
 
-    def on_chunk(self, number: int, start: int, data: memoryview) -> None:
+    def on_chunk(self, number: int, start: int, parts: Sequence[memoryview]) -> None:
         transfer = self._active.get(number)
         if transfer is None or (read := (line := self._lines[transfer.peer]).reads.pop((number, start), None)) is None:
             return
         line.bytes_asked -= read.size
+        if line.quiet_s > _PROMPT_S:
+            line.chunk_bytes = CHUNK_BYTES
+        elif read.size == line.chunk_bytes:
+            line.chunk_bytes = min(2 * read.size, _LARGEST_CHUNK_BYTES)
         line.quiet_s = 0.0
         try:
-            transfer.write(start, data)
+            for part in parts:
+                transfer.write(start, part)
+                start += len(part)
         except OSError as error:
             text = f"Cannot copy {transfer.size:,} bytes from another node: {error.strerror}. Free some disk space."
             self._end(transfer, Failure("OutOfDiskError", text))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -20,7 +20,7 @@ from skate._cluster.records import VERSIONS, mismatch
 from skate._cluster.tokens import wrong_token
 from skate._node.cluster.channels import Channel, Kind
 from skate._node.cluster.peers import Peer, Peers
-from skate._node.cluster.sockets import NO_WAIT, Data, Socket, Sockets
+from skate._node.cluster.sockets import NO_WAIT, Socket, Sockets
 from skate._wire.framing import encode
 from skate._wire.ids import NODE_BYTES
 from skate._wire.peers import Member, Packet
@@ -29,6 +29,8 @@ from skate.exceptions import AuthenticationError
 BEAT_S = 0.5
 SILENCE_S = 8.0
 _HAULING_S = 0.01
+_PART_BYTES = 256 * 1024
+"""ZeroMQ encrypts a chunk part by part, which is a fifth faster while a part fits in a core's cache."""
 _REFUSALS_BELIEVED = 3
 
 HEADER = struct.Struct(f"!B{NODE_BYTES}s{NODE_BYTES}sQQ")
@@ -41,7 +43,7 @@ _decode = msgspec.msgpack.Decoder(Packet).decode
 class Listener(Protocol):
     def on_packet(self, peer: Peer, packet: Packet) -> None: ...
 
-    def on_chunk(self, transfer: int, start: int, data: memoryview) -> None: ...
+    def on_chunk(self, transfer: int, start: int, parts: Sequence[memoryview]) -> None: ...
 
     def on_join(self, member: Member) -> None: ...
 
@@ -103,7 +105,7 @@ class Transport:
         self._adopt(_PACKETS + head, dealer)
         self._dial(_BULK, head, address)
         self._ticked_at = time.monotonic()
-        self._on_frame(head, frame, None)
+        self._on_frame(head, frame, ())
 
     def _on_join(self, identity: bytes, node: bytes, body: bytes) -> None:
         peers = self.peers
@@ -133,10 +135,11 @@ class Transport:
             if peer is not peers.me:
                 self._channel(peer.id).send(encode(peer.take_packet()), now)
 
-    def send_chunk(self, node: bytes, transfer: int, start: int, data: Data) -> None:
+    def send_chunk(self, node: bytes, transfer: int, start: int, data: memoryview) -> None:
         self._chunk_at = time.monotonic()
         header = HEADER.pack(Kind.CHUNK, self.peers.id, node, transfer, start)
-        self._route(node, header, data, self._channel(node).is_relayed)
+        parts = [data[at : at + _PART_BYTES] for at in range(0, len(data) or 1, _PART_BYTES)]
+        self._route(node, header, parts, self._channel(node).is_relayed)
 
     def is_hauling(self, now: float) -> bool:
         """Whether chunks are coming or going, so that encrypting them needs the cores."""
@@ -146,22 +149,22 @@ class Transport:
         return self._channels.get(node) or self._channels.setdefault(node, Channel(partial(self._emit, node)))
 
     def _emit(self, node: bytes, kind: Kind, number: int, ack: int, body: bytes, is_relayed: bool) -> None:
-        self._route(node, HEADER.pack(kind, self.peers.id, node, number, ack) + body, None, is_relayed)
+        self._route(node, HEADER.pack(kind, self.peers.id, node, number, ack) + body, (), is_relayed)
 
-    def _route(self, node: bytes, frame: bytes, data: Data | None, is_relayed: bool = False) -> None:
-        peers, key = self.peers, (_PACKETS if data is None else _BULK) + node
+    def _route(self, node: bytes, frame: bytes, parts: Sequence[memoryview], is_relayed: bool = False) -> None:
+        peers, key = self.peers, (_BULK if parts else _PACKETS) + node
         if is_relayed and peers.head is not peers.me:
-            self._route(peers.head.id, frame, data)
+            self._route(peers.head.id, frame, parts)
         elif key in self._callers and self._router is not None:
-            self.sockets.send(self._router, key, frame, data)
+            self.sockets.send(self._router, key, frame, parts)
         elif key in self._dealers:
-            self.sockets.send(self._dealers[key], None, frame, data)
+            self.sockets.send(self._dealers[key], None, frame, parts)
         elif peers.head is not peers.me and (member := peers.members.get(node)) is not None:
             if member.port is not None:
                 for each in (_PACKETS, _BULK):
                     if each + node not in self._dealers:
                         self._dial(each, node, f"{member.host}:{member.port}")
-            self._route(node, frame, data, is_relayed=member.port is None)
+            self._route(node, frame, parts, is_relayed=member.port is None)
 
     def _dial(self, use: bytes, node: bytes, address: str) -> None:
         dealer = self.sockets.dialer(use + self.peers.id)
@@ -176,30 +179,30 @@ class Transport:
     # Receiving
 
     def _on_called(self, router: Socket) -> None:
-        identity, (frame, data) = router.recv(NO_WAIT), _receive(router)
+        identity, (frame, parts) = router.recv(NO_WAIT), _receive(router)
         peers, node = self.peers, identity[1:]
         if frame[0] == Kind.JOIN:
             self._on_join(identity, node, frame[HEADER.size :])
         elif node in peers.members:
             self._callers.add(identity)
-            self._on_frame(node, frame, data)
+            self._on_frame(node, frame, parts)
         elif peers.head is peers.me:
             self._refuse(identity, "The head does not know this node: it was declared dead, or the head has restarted.")
 
-    def _on_frame(self, neighbour: bytes, frame: bytes, data: memoryview | None) -> None:
+    def _on_frame(self, neighbour: bytes, frame: bytes, parts: Sequence[memoryview]) -> None:
         peers = self.peers
         kind, sender, receiver, number, ack = HEADER.unpack_from(frame)
         if neighbour in self._silent_s:
             self._silent_s[neighbour] = 0.0
         if receiver != peers.id:
             if peers.head is peers.me:
-                self._route(receiver, frame, data)
+                self._route(receiver, frame, parts)
         elif kind == Kind.REFUSAL:
             if neighbour == peers.head.id:
                 self._listener.on_turned_away(frame[HEADER.size :].decode())
-        elif data is not None:
+        elif parts:
             self._chunk_at = time.monotonic()
-            self._listener.on_chunk(number, ack, data)
+            self._listener.on_chunk(number, ack, parts)
         elif (peer := peers.get(sender)).is_alive:
             body, was_relayed = frame[HEADER.size :], sender != neighbour
             for packet in self._channel(sender).receive(kind, number, ack, body, was_relayed, time.monotonic()):
@@ -239,10 +242,15 @@ class Transport:
                 self.sockets.close(dealer)
 
 
-def _receive(socket: Socket) -> tuple[bytes, memoryview | None]:
-    """A chunk's bytes follow its header as a part of their own, so that neither end has to copy them."""
-    frame = socket.recv(NO_WAIT)
-    return frame, socket.recv(copy=False).buffer if frame[0] == Kind.CHUNK else None
+def _receive(socket: Socket) -> tuple[bytes, list[memoryview]]:
+    """A chunk's bytes follow its header as parts of their own, so that neither end has to copy them."""
+    frame, parts = socket.recv(NO_WAIT), []
+    has_more = frame[0] == Kind.CHUNK
+    while has_more:
+        part = socket.recv(copy=False)
+        parts.append(part.buffer)
+        has_more = part.more
+    return frame, parts
 
 
 def _await_answer(dealer: Socket, monitor: Socket, deadline: float) -> bool:
