@@ -8,7 +8,8 @@ import glob
 import os
 import signal
 import sys
-from collections.abc import Container
+import time
+from collections.abc import Callable, Container
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -80,6 +81,12 @@ def kill_strays(own: Container[int] = ()) -> None:
         for pid in set(strays) - spared:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
+
+
+def wait_for_signals(is_over: Callable[[], object]) -> None:
+    """A handler whose signal comes just before a blocking call runs only after it, so this never blocks for long."""
+    while not is_over():
+        time.sleep(0.05)
 
 
 def kill_group(leader: int) -> None:

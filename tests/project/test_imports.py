@@ -20,6 +20,7 @@ FORBIDDEN = {
     "_jobs": {"_http", "_node", "_head", "_worker"},
     "_http": {"_node", "_head", "_worker"},
 }
+BECOMES_THE_FORK_SERVER = Path("skate/_node/server_process.py")
 BUILDS_ON = {
     "common": set(),
     "data": set(),
@@ -66,7 +67,7 @@ def test_every_form_of_import_is_seen():
 
 @pytest.mark.parametrize("part", FORBIDDEN)
 def test_imports_point_one_way(part):
-    assert not importers(f"skate/{part}", [f"skate.{other}" for other in FORBIDDEN[part]])
+    assert importers(f"skate/{part}", [f"skate.{other}" for other in FORBIDDEN[part]]) <= {BECOMES_THE_FORK_SERVER}
 
 
 @pytest.mark.parametrize("library", BUILDS_ON)

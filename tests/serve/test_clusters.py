@@ -92,6 +92,7 @@ def test_composing_updating_and_replacing_work_on_either_engine(cluster, stoppin
     assert list(load.statuses) == [200]
     assert handle.echo.remote(handle.echo.remote(bytes(2**21))).result() == bytes(2**21)
     _, pid, _ = skate.get(skate.remote(lambda: handle.where.remote().result()).remote())
+    until(lambda: sum(name.startswith("default/") for name in actor_names()) == 1)  # the old replica has drained
     skate.kill(skate.get_actor(next(name for name in actor_names() if name.startswith("default/")), "serve"))
     until(lambda: is_gone(pid))
     until(lambda: fetch() == (200, "new"))

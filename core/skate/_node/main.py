@@ -59,9 +59,13 @@ def greeting(kinds: Any) -> tuple[socket.socket, int, list[Any]]:
     return socket.socket(fileno=descriptor), parent, next(filter(None, Decoder[Any](kinds).batches(descriptor)))
 
 
-def run(node: Node, parent: int | None) -> NoReturn:
+def stop_on_signals(node: Node) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: node.stop())
+
+
+def run(node: Node, parent: int | None) -> NoReturn:
+    stop_on_signals(node)
     try:
         node.run(parent)
     except BaseException:

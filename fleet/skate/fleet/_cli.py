@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +12,7 @@ import click
 
 import skate
 from skate._common.commands import Reporting
+from skate._common.signals import until_signalled, wait_for
 from skate.exceptions import RayError
 from skate.fleet import Fleet, FleetError
 from skate.fleet import fit as fit_fleet
@@ -129,13 +128,12 @@ def predict(folder: Path, out: Path | None, **options: Any) -> None:
 @click.option("--cache-bytes", type=int, help="The memory for models in each. [256 MiB]")
 def serve(folder: Path, **options: Any) -> None:
     """Answer forecast requests over HTTP, always from the current version, until SIGINT or SIGTERM."""
-    opened, stopped = Fleet(folder), threading.Event()
+    opened = Fleet(folder)
     skate.init()
     url = opened.serve(**_given(options))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopped.set())
-    click.echo(f"Serving at {url}/forecast?id=ID")
-    stopped.wait()
+    with until_signalled() as signalled:
+        click.echo(f"Serving at {url}/forecast?id=ID")
+        wait_for(signalled)
     skate.serve.delete(options["name"])
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 import skate
 from skate._common.packages import check_installed
+from skate._common.signals import until_signalled, wait_for
 from skate._common.text import suggest
 from skate.actor import ActorHandle
 from skate.exceptions import RayActorError
@@ -94,7 +93,7 @@ def run(
     _adopt(*deploy(release))
     if blocking:
         with until_signalled() as signalled:
-            signalled.wait()
+            wait_for(signalled)
             leave([name])
     return DeploymentHandle(release.ingress, name)
 
@@ -191,26 +190,3 @@ def leave(names: list[str]) -> None:
         shutdown()
     for name in names:
         delete(name)
-
-
-@contextlib.contextmanager
-def until_signalled() -> Iterator[threading.Event]:
-    """An event that SIGINT or SIGTERM sets. A second signal has its usual effect."""
-    signalled = threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def notice(*_: object) -> None:
-        restore()
-        threading.Thread(target=signalled.set).start()  # this thread may be holding the event's lock
-
-    for number in before:
-        signal.signal(number, notice)
-    try:
-        yield signalled
-    finally:
-        restore()

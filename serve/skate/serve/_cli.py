@@ -15,6 +15,7 @@ import msgspec
 import skate
 from skate._common.commands import Reporting
 from skate._common.packages import check_installed
+from skate._common.signals import until_signalled, wait_for
 from skate.exceptions import RayError
 from skate.serve import _api, _importing
 from skate.serve._files import Configuration, Entry, read_configuration
@@ -72,12 +73,12 @@ def run(address: str | None, app_dir: str, blocking: bool, reload: bool, **given
     if not reload:
         target.deploy(configuration)
     if blocking:
-        with _api.until_signalled() as signalled:
+        with until_signalled() as signalled:
             if reload:
                 _reload(target, {app_dir, given["working_dir"] or app_dir}, signalled)
             else:
                 target.announce()
-            signalled.wait()
+            wait_for(signalled)
             click.echo("Finishing the requests that have been accepted.", err=True)
             _api.leave(sorted(target.names))
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from skate._node.main import first_server, greeting, run
+from skate._node.main import first_server, greeting, run, stop_on_signals
 
 
 def main() -> None:
@@ -23,6 +23,7 @@ def main() -> None:
             connection.sendall(frame([message]))
 
     def on_admitted(record: Record) -> None:
+        stop_on_signals(node)  # this can come before `run`, and its starter may stop it at once
         answer(record.dumps())
 
     try:
