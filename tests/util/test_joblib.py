@@ -1,6 +1,8 @@
+import functools
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -58,6 +60,27 @@ def test_an_error_stops_the_other_tasks(cluster, tmp_path, naps):
             parallel(joblib.delayed(nap)(tmp_path / "started", seconds) for seconds in naps)
         until(lambda: skate.available_resources().get("CPU") == 2)
         assert parallel([joblib.delayed(abs)(-1)]) == [1]
+
+
+@pytest.mark.not_on_ray("a cancel may be lost as its task starts")
+def test_a_call_that_another_thread_is_starting_is_aborted_too(cluster):
+    is_starting, has_aborted = threading.Event(), threading.Event()
+
+    class SlowToSend:
+        def __reduce__(self):
+            is_starting.set()
+            has_aborted.wait()
+            return functools.partial, (time.sleep, 100)
+
+    with joblib.parallel_config("ray"):
+        backend, _ = joblib.parallel.get_active_backend()
+    backend.configure(n_jobs=2)
+    with ThreadPoolExecutor(1) as thread:
+        submitted = thread.submit(backend.submit, SlowToSend())
+        is_starting.wait()
+        backend.abort_everything()
+        has_aborted.set()
+    assert isinstance(submitted.result().exception(timeout=20), skate.exceptions.TaskCancelledError)
 
 
 def test_joblib_hears_nothing_of_calls_that_it_aborted(cluster, tmp_path):

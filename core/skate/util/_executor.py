@@ -39,7 +39,7 @@ class Executor(concurrent.futures.Executor):
         self._changed = threading.Condition()
         self._waiting: deque[tuple[Future[Any], Callable[[], skate.ObjectRef[Any]]]] = deque()
         self._running: dict[Future[Any], skate.ObjectRef[Any] | None] = {}
-        self._is_shut_down = False
+        self._is_shut_down = self._is_aborted = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         running_engine()
@@ -81,6 +81,7 @@ class Executor(concurrent.futures.Executor):
 
     def _abort(self) -> None:
         """Shut down, and interrupt the running calls too."""
+        self._is_aborted = True
         self.shutdown(wait=False, cancel_futures=True)
         with self._changed:
             running = list(filter(None, self._running.values()))
@@ -101,6 +102,8 @@ class Executor(concurrent.futures.Executor):
                     raise
             else:
                 self._running[future] = ref
+                if self._is_aborted and skate.is_initialized():  # `_abort` may have looked before there was a ref
+                    skate.cancel(ref)
                 ref.future().add_done_callback(functools.partial(self._finish, future))
 
     def _take_next(self) -> tuple[Future[Any], Callable[[], skate.ObjectRef[Any]]] | None:
