@@ -17,7 +17,7 @@ from skate._client.link import Link
 from skate._processes import libc
 from skate._refs import ObjectRef
 from skate._wire.arrays import Memory
-from skate._wire.files import write_at
+from skate._wire.files import copy_into, write_at
 from skate._wire.messages import Allocate, Blob, starts_of
 from skate.exceptions import ObjectStoreFullError, OutOfDiskError
 
@@ -58,7 +58,7 @@ class Store:
             position = offset + start
             for piece in pieces:
                 if may_map:
-                    self._shared_window()[position : position + len(piece)] = piece
+                    copy_into(self._shared_window(), piece, position)
                 else:
                     self._write_through(self._spill if on_disk else self._arena, memoryview(piece), position)
                 position += len(piece)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from skate._node.cluster.peers import Peer
-from skate._wire.files import write_at
+from skate._wire.files import copy_into, write_at
 from skate._wire.messages import Blob, Failure
 from skate._wire.peers import Read
 
@@ -35,7 +35,7 @@ class Transfer:
     def write(self, start: int, data: memoryview) -> None:
         position = self.offset + start
         if self.window is not None:
-            self.window[position : position + len(data)] = data
+            copy_into(self.window, data, position)
         else:
             write_at(self.descriptor, data, position)
 
