@@ -14,6 +14,7 @@ from collections.abc import Callable, Container
 libc = ctypes.CDLL(None, use_errno=True)
 
 _MFD_CLOEXEC = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -38,6 +39,13 @@ def memory_file(name: str) -> int:
     if (descriptor := int(libc.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return descriptor
+
+
+def keep_freed_memory(block_bytes: int, total_bytes: int) -> None:
+    """Have glibc reuse blocks up to this size. It would give them back to the system, and fault them in again."""
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, block_bytes)
+        libc.mallopt(_M_TRIM_THRESHOLD, total_bytes)
 
 
 def adopt_orphans() -> None:

@@ -21,6 +21,7 @@ from skate._cluster.tokens import wrong_token
 from skate._node.cluster.channels import Channel, Kind
 from skate._node.cluster.peers import Peer, Peers
 from skate._node.cluster.sockets import NO_WAIT, Socket, Sockets
+from skate._processes import keep_freed_memory
 from skate._wire.framing import encode
 from skate._wire.ids import NODE_BYTES
 from skate._wire.peers import Member, Packet
@@ -29,8 +30,9 @@ from skate.exceptions import AuthenticationError
 BEAT_S = 0.5
 SILENCE_S = 8.0
 _HAULING_S = 0.01
-_PART_BYTES = 256 * 1024
-"""ZeroMQ encrypts a chunk part by part, which is a fifth faster while a part fits in a core's cache."""
+_PART_BYTES = 2**20
+"""ZeroMQ encrypts a chunk part by part. Larger parts fall out of a core's cache, and smaller ones wake more threads."""
+_BUFFER_BYTES = 64 * 2**20
 _REFUSALS_BELIEVED = 3
 
 HEADER = struct.Struct(f"!B{NODE_BYTES}s{NODE_BYTES}sQQ")
@@ -64,6 +66,7 @@ class Transport:
         self._silent_s: dict[bytes, float] = {}
         self._ticked_at = self._beat_at = time.monotonic()
         self._chunk_at = 0.0
+        keep_freed_memory(4 * _PART_BYTES, _BUFFER_BYTES)  # ZeroMQ allocates afresh for every part
 
     def listen(self, host: str, port: int) -> int:
         self._router, port = self.sockets.listen(host, port, self._on_called)
