@@ -1,5 +1,6 @@
 """Replicas, proxies and controllers that die or hang."""
 
+import concurrent.futures
 import hashlib
 import os
 import signal
@@ -236,8 +237,14 @@ def test_an_update_survives_its_controller(url, notes, later):
     with Load() as load:
         update = later(serve.run, Slow.bind())
         notes.wait("loading")
+        proxy = psutil.Process(pid_of("proxy"))
+        proxy.suspend()  # so that it is the last to hear of anything
         os.kill(pid_of("controller"), signal.SIGKILL)
         notes.add("go")
+        until(lambda: serve.status().applications["default"].status == "RUNNING")
+        returned_early = concurrent.futures.wait([update], timeout=0.2).done
+        proxy.resume()
+        assert not returned_early
         update.result()
         assert load.go_on() == {"new"}
     assert list(load.statuses) == [200]

@@ -102,8 +102,11 @@ class Proxies:
         return head.failure if head else ""
 
     async def catch_up(self, snapshot: Snapshot) -> None:
-        """One that does not answer will ask for the table itself."""
-        actors = [keeper.actor for keeper in self._keepers.values() if keeper.status is ProxyStatus.HEALTHY]
+        """One that does not answer will ask for the table itself.
+
+        One that counts as starting may be serving already, since a controller that has restarted knows no better.
+        """
+        actors = [keeper.actor for keeper in self._keepers.values() if keeper.status is not ProxyStatus.UNHEALTHY]
         await _settle([actor.catch_up.remote(snapshot) for actor in actors if actor], _CATCH_UP_S)
 
     async def close(self, timeout_s: float) -> None:
