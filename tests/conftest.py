@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import inspect
 import signal
@@ -24,11 +25,22 @@ collect_ignore = [] if HAS_TORCH else ["formats", "rl", "train", "tune/test_fram
 
 
 IMPORTED_BY = {
-    "data": ("pandas", "pyarrow", "skate.data"),
-    "fleet": ("pandas", "pyarrow", "scipy", "skate.data", "skate.fleet", "sklearn", "statsforecast"),
-    "rl": ("skate.tune", "torch"),
-    "train": ("torch",),
-    "tune": ("skate.tune",),
+    "data": ("asyncio", "numpy", "pandas", "pyarrow", "skate.data"),
+    "fleet": (
+        "asyncio",
+        "numpy",
+        "pandas",
+        "pyarrow",
+        "scipy",
+        "skate.data",
+        "skate.fleet",
+        "sklearn",
+        "statsforecast",
+    ),
+    "rl": ("asyncio", "numpy", "skate.tune", "torch"),
+    "serve": ("asyncio",),
+    "train": ("asyncio", "numpy", "torch"),
+    "tune": ("asyncio", "numpy", "skate.tune"),
 }
 
 
@@ -36,7 +48,7 @@ IMPORTED_BY = {
 def _workers_preload_only_what_the_module_uses(request):
     """A node imports what its driver has, for seconds. This driver has everything, from collecting the other tests."""
     source = request.path.read_text(encoding="utf-8")
-    usual = "asyncio", "numpy", *IMPORTED_BY.get(request.path.parent.name, ())
+    usual = IMPORTED_BY.get(request.path.parent.name, ())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "PRELOADABLE", [name for name in PRELOADABLE if name.startswith(usual) or name in source])
         yield
@@ -65,6 +77,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all that the test modules have imported
 
 
 def pytest_runtest_setup(item):
