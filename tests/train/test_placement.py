@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 
 import skate
@@ -60,6 +61,12 @@ def test_a_trainer_runs_inside_work_that_holds_a_cpu_it_needs(cluster, tmp_path,
 
     runner = skate.remote(num_cpus=1)(run if kind == "task" else type("Runner", (), {"run": run}))
     assert skate.get(runner.remote() if kind == "task" else runner.remote().run.remote()) == [0, 1]
+
+
+def test_the_first_ranks_on_a_machine_share_one_import_of_torch(start, fit):
+    start()
+    result = fit(lambda: gather("torch._dynamo" in psutil.Process().parent().cmdline()))
+    assert result.return_value == [True, True]
 
 
 def test_a_group_that_can_never_fit_fails_at_once(start, fit):

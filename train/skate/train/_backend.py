@@ -16,6 +16,8 @@ class UnusableSetup(ValueError):
 class Backend(Protocol):
     """It is made in the driver without importing the framework, and each rank gets a copy."""
 
+    package: str
+    """The framework's."""
     spins: bool
     """Whether a rank that waits for its peers keeps a CPU busy."""
 

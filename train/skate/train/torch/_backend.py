@@ -31,6 +31,8 @@ _BROKEN_LINK = re.compile(
 
 
 class TorchBackend:
+    package = "torch"
+
     def __init__(self, config: TorchConfig) -> None:
         self.config = config
         self.spins = False
