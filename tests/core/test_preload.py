@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 import skate
 
 
@@ -11,3 +13,18 @@ def test_the_very_next_worker_starts_with_a_preloaded_package(start):
     start()
     skate.util.preload("sklearn", "no_such_package")
     assert skate.get(skate.remote(Probe).remote().has.remote("sklearn"))
+
+
+@pytest.mark.parametrize("way", ["path", "working_dir"])
+def test_a_jobs_own_copy_of_a_package_wins_over_the_preloaded_one(start, tmp_path, monkeypatch, way):
+    def origin():
+        import numpy
+
+        return numpy.ORIGIN
+
+    (tmp_path / "numpy.py").write_text("ORIGIN = 'mine'")
+    if way == "path":
+        monkeypatch.syspath_prepend(tmp_path)
+    start(runtime_env={"working_dir": str(tmp_path)} if way == "working_dir" else None)
+    skate.util.preload("numpy")
+    assert skate.get(skate.remote(origin).options(runtime_env={"env_vars": {"NEW": "worker"}}).remote()) == "mine"

@@ -12,17 +12,19 @@ import socket
 import sys
 import tempfile
 import traceback
+from importlib.machinery import PathFinder
 from typing import NoReturn
 
 import msgspec
 
 from skate import _processes, _session
-from skate._wire.launch import STACK_SIGNAL, Setup, Spawn, WorkerDescriptors, crash_file, package_folder
+from skate._wire.launch import PRELOADABLE, STACK_SIGNAL, Setup, Spawn, WorkerDescriptors, crash_file, package_folder
 from skate._worker import output, virtualenvs
 from skate._worker.engine import WorkerEngine
 from skate._worker.runner import Runner
 
 _Handover = tuple[Setup, WorkerDescriptors, str | None]
+_PACKAGES = {name.partition(".")[0] for name in PRELOADABLE} - {"asyncio", "skate"}
 
 
 def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> NoReturn:
@@ -35,7 +37,7 @@ def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> 
         os.close(descriptor)
     _set_variables(setup)
     _enter_folder(setup)
-    if not spawn.by_exec:
+    if not (spawn.by_exec or _has_the_wrong_copy(setup)):
         _adjust_preloaded()
         _serve(setup, descriptors, None)
     python, problem = sys.executable, None
@@ -76,6 +78,20 @@ def _enter_folder(setup: Setup) -> None:
 
 def _expand(text: str) -> str:
     return re.sub(r"\$\{(\w+)\}", lambda match: os.environ.get(match[1], ""), text)
+
+
+def _shipped(setup: Setup) -> list[str]:
+    return [package_folder(setup.welcome.session_dir, setup.welcome.job, package) for package in setup.env.packages()]
+
+
+def _has_the_wrong_copy(setup: Setup) -> bool:
+    """Whether the job's path leads to another copy of a package that the server has imported."""
+    path = [*_shipped(setup), *setup.sys_path]
+    for name in _PACKAGES & sys.modules.keys():
+        found = PathFinder.find_spec(name, path)
+        if found and found.origin and found.origin != sys.modules[name].__file__:
+            return True
+    return False
 
 
 def _adjust_preloaded() -> None:
@@ -126,7 +142,7 @@ def _settle_in(setup: Setup, descriptors: WorkerDescriptors) -> None:
     os.umask(setup.umask)
     resource.setrlimit(resource.RLIMIT_NOFILE, (setup.descriptor_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     env = setup.env
-    shipped = [package_folder(setup.welcome.session_dir, setup.welcome.job, package) for package in env.packages()]
+    shipped = _shipped(setup)
     # Packages that were installed for this worker come before the driver's.
     installed = (
         [path for path in sys.path if path.startswith(sys.prefix) and path not in setup.sys_path] if env.pip else []
