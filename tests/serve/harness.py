@@ -78,7 +78,7 @@ class Load:
 
     def __init__(self, path="/", clients=4, url=None):
         self._path, self._address = path, address(url)
-        self.replies = []
+        self.replies, self._texts = [], []
         self._is_over = False
         self._threads = [threading.Thread(target=self._run) for _ in range(clients)]
 
@@ -94,12 +94,13 @@ class Load:
             thread.join()
 
     def go_on(self, count=30):
-        """Wait for this many more replies, and return their texts."""
-        start, deadline = len(self.replies) + len(self._threads), time.monotonic() + 60
-        while len(self.replies) < start + count:
+        """Wait for this many replies to requests that are made from now on, and return their texts."""
+        texts = self._texts = []
+        deadline = time.monotonic() + 60
+        while len(texts) < count:
             assert time.monotonic() < deadline, "the requests have stopped"
             time.sleep(0.005)
-        return {text for _, text in self.replies[start : start + count]}
+        return set(texts[:count])
 
     @property
     def statuses(self):
@@ -108,14 +109,17 @@ class Load:
     def _run(self):
         with contextlib.closing(http.client.HTTPConnection(*self._address, timeout=60)) as connection:
             while not self._is_over:
+                texts = self._texts
                 try:
                     connection.request("GET", self._path)
                     reply = connection.getresponse()
-                    self.replies.append((reply.status, reply.read().decode()))
+                    status, text = reply.status, reply.read().decode()
                 except (OSError, http.client.HTTPException) as error:
-                    self.replies.append((type(error).__name__, ""))
+                    status, text = type(error).__name__, ""
                     connection.close()
                     time.sleep(0.01)
+                self.replies.append((status, text))
+                texts.append(text)
 
 
 def deployment_status(name, app="default"):
