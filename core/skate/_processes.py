@@ -9,7 +9,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Container
+from collections.abc import Container
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from subprocess import Popen
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -91,10 +95,11 @@ def kill_strays(own: Container[int] = ()) -> None:
                 os.waitpid(pid, 0)
 
 
-def wait_for_signals(is_over: Callable[[], object]) -> None:
+def wait_for_exit(process: Popen[bytes]) -> int:
     """A handler whose signal comes just before a blocking call runs only after it, so this never blocks for long."""
-    while not is_over():
+    while (code := process.poll()) is None:
         time.sleep(0.05)
+    return code
 
 
 def kill_group(leader: int) -> None:

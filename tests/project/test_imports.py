@@ -67,7 +67,9 @@ def test_every_form_of_import_is_seen():
 
 @pytest.mark.parametrize("part", FORBIDDEN)
 def test_imports_point_one_way(part):
-    assert importers(f"skate/{part}", [f"skate.{other}" for other in FORBIDDEN[part]]) <= {BECOMES_THE_FORK_SERVER}
+    for other in FORBIDDEN[part]:
+        allowed = {BECOMES_THE_FORK_SERVER} if (part, other) == ("_node", "_worker") else set()
+        assert importers(f"skate/{part}", [f"skate.{other}"]) == allowed
 
 
 @pytest.mark.parametrize("library", BUILDS_ON)

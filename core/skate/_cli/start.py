@@ -21,7 +21,7 @@ from skate._cluster.addresses import DEFAULT_PORT, local_address, machine_addres
 from skate._cluster.launch import start_node, tell_of_end
 from skate._cluster.records import Record
 from skate._http.launch import DEFAULT_MAX_JOBS, is_available, start_http
-from skate._processes import wait_for_signals
+from skate._processes import wait_for_exit
 from skate._wire.launch import Membership
 
 _FOR_HEADS = ("port", "include_dashboard", "dashboard_host", "dashboard_port", "max_running_jobs")
@@ -183,8 +183,7 @@ def _head_report(head: Record, http: Record | None = None, *, token_is_new: bool
 
 
 def _follow(process: subprocess.Popen[bytes], node: Record, *companions: Record) -> NoReturn:
-    wait_for_signals(lambda: process.poll() is not None)
-    code = process.wait()
+    code = wait_for_exit(process)
     end(companions, GRACE_S)
     if code:
         tell_of_end("The node", code, node.session_dir)

@@ -18,7 +18,7 @@ import msgspec
 from skate._cluster import addresses
 from skate._cluster.launch import start_node, tell_of_end
 from skate._node import machine
-from skate._processes import adopt_orphans, kill_strays, wait_for_signals
+from skate._processes import adopt_orphans, kill_strays, wait_for_exit
 from skate._slurm.protocol import JOINED, MARK, SIGNALLED, Orders
 from skate._wire.launch import Membership
 from skate.exceptions import RayError
@@ -66,8 +66,7 @@ class _Agent:
                 for number in (signal.SIGUSR1, signal.SIGUSR2):
                     signal.signal(number, lambda number, _: self._report(SIGNALLED, number))
             self._report(JOINED, node.address, int(options["num_cpus"]), int(options["num_gpus"]))
-            wait_for_signals(lambda: process.poll() is not None)
-            code = process.wait()
+            code = wait_for_exit(process)
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
