@@ -11,6 +11,7 @@ import sandbox
 import skate
 from on_ray import RayCluster
 from skate._client import engine
+from skate._node.machine import find_gpus
 from skate._wire.launch import PRELOADABLE
 from skate.cluster_utils import Cluster
 
@@ -84,7 +85,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("torch") and not HAS_TORCH:
+    if item.get_closest_marker("gpu") and not find_gpus(None)[0]:
+        pytest.skip("it needs an NVIDIA GPU")
+    if not HAS_TORCH and (item.get_closest_marker("torch") or item.get_closest_marker("gpu")):
         pytest.skip("torch is not installed")
 
 
@@ -131,6 +134,13 @@ def start(ray_cluster):
 def shared():
     """One cluster for a module's tests."""
     with skate.init(num_cpus=2, num_gpus=0):
+        yield
+
+
+@pytest.fixture(scope="module")
+def one_gpu():
+    """One cluster with a real GPU for a module's tests."""
+    with skate.init(num_cpus=4, num_gpus=1):
         yield
 
 

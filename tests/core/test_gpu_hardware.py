@@ -6,7 +6,7 @@ import skate
 from skate._node.machine import find_gpus
 
 GPUS, MODEL = find_gpus(None)
-pytestmark = pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.gpu
 
 
 def compute():

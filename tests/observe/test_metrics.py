@@ -76,3 +76,19 @@ def test_every_engine_takes_them(cluster):
 def test_misuse_is_explained(attempt, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attempt()
+
+
+@pytest.mark.gpu
+def test_a_gpus_memory_is_reported(start):
+    @skate.remote(num_gpus=1)
+    class Holder:
+        def __init__(self):
+            import torch
+
+            self.held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+
+    start(num_gpus=1)
+    skate.get((holder := Holder.remote()).__ray_ready__.remote())
+    until(lambda: sum(scrape("skate_gpu_memory_used_bytes")) > 2**30)
+    assert 0 <= scrape("skate_gpu_busy_ratio")[0] <= 1
+    skate.kill(holder)

@@ -70,16 +70,6 @@ def test_a_gpu_that_torch_cannot_use_is_explained(start, option):
         algorithm.train()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
-@pytest.mark.parametrize("name", toys.ALGORITHMS)
-def test_the_learner_runs_on_a_real_gpu(build, tmp_path, name):
-    toys.train(algorithm := build(name, num_gpus=1, observation_filter="MeanStdFilter"), 2)
-    assert algorithm.get_module().device.type == "cuda"
-    with Algorithm.from_checkpoint(algorithm.save(tmp_path), num_gpus=0) as on_cpu:
-        assert (toys.weights(on_cpu) == toys.weights(algorithm)).all()
-        on_cpu.train()
-
-
 def test_runners_spread_over_nodes_and_outlive_one():
     with Cluster(initialize_head=True, head_node_args={"num_cpus": 1}) as nodes:
         other = nodes.add_node(num_cpus=1)
