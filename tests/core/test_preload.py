@@ -28,3 +28,14 @@ def test_a_jobs_own_copy_of_a_package_wins_over_the_preloaded_one(start, tmp_pat
     start(runtime_env={"working_dir": str(tmp_path)} if way == "working_dir" else None)
     skate.util.preload("numpy")
     assert skate.get(skate.remote(origin).options(runtime_env={"env_vars": {"NEW": "worker"}}).remote()) == "mine"
+
+
+def test_a_worker_with_a_gpu_does_not_wait_for_a_preload(start, tmp_path, monkeypatch):
+    (tmp_path / "sklearn").mkdir()
+    (tmp_path / "sklearn" / "__init__.py").write_text("import signal; signal.pause()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    start(num_gpus=1)
+    skate.util.preload("sklearn")
+    held = skate.remote(lambda: 0).options(runtime_env={"env_vars": {"NEW": "worker"}}).remote()
+    assert skate.get(skate.remote(num_gpus=1)(lambda: 1).remote(), timeout=20) == 1
+    assert not skate.wait([held], timeout=0)[0]

@@ -68,7 +68,8 @@ class ProcessLauncher:
         self.processes: dict[bytes, Process] = {}
         self.retired: set[Worker] = set()
         self._unprepared: dict[bytes, Process] = {}
-        self._unspawned: OrderedDict[bytes, Process] = OrderedDict()
+        self._to_fork: OrderedDict[bytes, Process] = OrderedDict()
+        self._to_exec: OrderedDict[bytes, Process] = OrderedDict()
         self._in_flight: set[bytes] = set()
         self._forked_at: dict[bytes, float] = {}
         self._kill_at: dict[bytes, float] = {}
@@ -98,7 +99,7 @@ class ProcessLauncher:
         if (process := self._unprepared.pop(id, None)) is None:
             return
         if problem is None:
-            self._unspawned[id] = process
+            (self._to_exec if _needs_exec(process.worker.flavor) else self._to_fork)[id] = process
             self._spawn_more()
         else:
             self._loop.call_soon(partial(self._on_news, Exited(id, problem)))
@@ -120,7 +121,7 @@ class ProcessLauncher:
         worker.is_ending, process.cause = True, process.cause or cause
         if process.server is not None:
             process.server.link.put(Stop(worker.id))
-        elif self._unspawned.pop(worker.id, None) or self._unprepared.pop(worker.id, None):
+        elif any(queue.pop(worker.id, None) for queue in (self._to_fork, self._to_exec, self._unprepared)):
             self._loop.call_soon(partial(self._on_news, Exited(worker.id, "was not needed after all.")))
 
     def tick(self, now: float, has_spare_cpu: bool) -> None:
@@ -137,8 +138,11 @@ class ProcessLauncher:
                 self.kill(worker, "hung after it was forked.")
 
     def _spawn_more(self) -> None:
-        while self._unspawned and len(self._in_flight) < _SPAWNS_IN_FLIGHT and not self._is_waiting():
-            id, process = self._unspawned.popitem(last=False)
+        """A fresh interpreter has nothing to gain from waiting for a preload."""
+        while len(self._in_flight) < _SPAWNS_IN_FLIGHT and (
+            self._to_exec or (self._to_fork and not self._is_waiting())
+        ):
+            id, process = (self._to_exec or self._to_fork).popitem(last=False)
             try:
                 self._spawn(process)
             except OSError as error:
