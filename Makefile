@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RAY_VERSION ?= 2.61.0
 TORCH ?= yes
-JOBS ?= 3
+JOBS ?= 4
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
@@ -12,8 +12,9 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: $(VENV)/.demo
 	$(BIN)/python examples/fleet_m3.py
 
+# Left to reorder the files, xdist would keep those with a few long tests for last, and end on one core.
 test: bytecode
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Ray lives apart from the environment, so that nothing else can import it by accident. No signal interrupts its waits.
 test-ray: bytecode $(VENV)/ray-$(RAY_VERSION)

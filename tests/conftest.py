@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib.util
 import inspect
@@ -45,13 +46,24 @@ IMPORTED_BY = {
 }
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _workers_preload_only_what_the_module_uses(request):
+@contextlib.contextmanager
+def preloading_for(request, source):
     """A node imports what its driver has, for seconds. This driver has everything, from collecting the other tests."""
-    source = request.path.read_text(encoding="utf-8")
     usual = IMPORTED_BY.get(request.path.parent.name, ())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "PRELOADABLE", [name for name in PRELOADABLE if name.startswith(usual) or name in source])
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _a_shared_cluster_preloads_what_its_module_uses(request):
+    with preloading_for(request, request.path.read_text(encoding="utf-8")):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _a_tests_own_cluster_preloads_what_the_test_uses(request):
+    with preloading_for(request, inspect.getsource(request.function)):
         yield
 
 
@@ -80,8 +92,15 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs, items)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection would go through all that the test modules have imported
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import a great deal, which the collector would otherwise go through again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

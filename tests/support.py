@@ -18,10 +18,10 @@ ROOT = Path(__file__).parents[1]
 
 def until(condition, timeout=20):
     """Wait for `condition()` to be true, and return what it gave."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
-        time.sleep(0.01)
+        assert (waited := time.monotonic() - began) < timeout, f"still false after {timeout} s: {condition}"
+        time.sleep(min(0.01 + waited / 50, 0.1))  # asking costs CPU that other tests could use
     return result
 
 
