@@ -7,22 +7,21 @@ JOBS ?= 4
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-ray bytecode lint format check clean
+# The tests start thousands of processes, each of which would compile Skate again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-ray lint format check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/fleet_m3.py
 
 # Left to reorder the files, xdist would keep those with a few long tests for last, and end on one core.
-test: bytecode
+test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Ray lives apart from the environment, so that nothing else can import it by accident. No signal interrupts its waits.
-test-ray: bytecode $(VENV)/ray-$(RAY_VERSION)
+test-ray: $(VENV)/.dev $(VENV)/ray-$(RAY_VERSION)
 	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray --timeout-method=thread $(ARGS)
-
-# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE, each would compile Skate again.
-bytecode: $(VENV)/.dev
-	$(BIN)/python -m compileall -q */skate
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -72,9 +72,10 @@ class Shell:
 
     def close(self):
         self._spawned.close()
-        self.launcher = [sys.executable, "-m", "skate"]
-        self.skate("stop")
-        self._spawned.close()
+        if self.processes():
+            self.launcher = [sys.executable, "-m", "skate"]
+            self.skate("stop")
+            self._spawned.close()
         until(lambda: not self.processes())
 
 
