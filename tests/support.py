@@ -20,7 +20,8 @@ def until(condition, timeout=20):
     """Wait for `condition()` to be true, and return what it gave."""
     began = time.monotonic()
     while not (result := condition()):
-        assert (waited := time.monotonic() - began) < timeout, f"still false after {timeout} s: {condition}"
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s: {condition}"
         time.sleep(min(0.01 + waited / 50, 0.1))  # asking costs CPU that other tests could use
     return result
 
