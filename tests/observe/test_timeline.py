@@ -8,12 +8,16 @@ import numpy as np
 
 import skate
 from skate._observe.timeline import Run, Timeline, reading
+from skate.util import state
+from support import until
+
+SKEW_US = 1000  # a node's times are converted from its monotonic clock
 
 
 def test_stages_are_apart_and_in_order(anywhere, tmp_path, capsys):
     @skate.remote
     def make():
-        time.sleep(0.1)
+        until((tmp_path / "open").exists)
         return 1
 
     @skate.remote
@@ -21,7 +25,11 @@ def test_stages_are_apart_and_in_order(anywhere, tmp_path, capsys):
         return large.sum()
 
     began_us = time.time() * 1e6
-    skate.get(ref := use.remote(make.remote(), skate.put(np.ones(2**20))))
+    ref = use.remote(make.remote(), skate.put(np.ones(2**20)))
+    until(lambda: state.get_task(ref.hex()))
+    opened_us = time.time() * 1e6
+    (tmp_path / "open").touch()
+    skate.get(ref)
     skate.timeline(tmp_path / "trace.json")
     assert "2 tasks in" in capsys.readouterr().err
     events = json.loads((tmp_path / "trace.json").read_text())
@@ -29,8 +37,10 @@ def test_stages_are_apart_and_in_order(anywhere, tmp_path, capsys):
     copying = ["copying arguments"] * (len(skate.nodes()) > 1)
     expected = ["waiting for arguments", *copying, "queued", "fetching arguments", "use"]
     assert [event["name"] for event in own] == expected
-    times = [began_us - 1000, *(event["ts"] for event in own), time.time() * 1e6]
-    assert times == sorted(times) and own[1]["ts"] - own[0]["ts"] > 90_000
+    submitted, *later = times = [event["ts"] for event in own]
+    assert times == sorted(times)
+    assert began_us - SKEW_US < submitted < opened_us + SKEW_US
+    assert opened_us - SKEW_US < later[0] <= later[-1] < time.time() * 1e6 + SKEW_US
     assert sum(event["ph"] == "b" for event in events) == sum(event["ph"] == "e" for event in events)
 
 
