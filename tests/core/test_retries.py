@@ -75,8 +75,8 @@ def test_list_retries_only_its_classes_and_their_subclasses(journal):
 
 
 def test_timeout_stops_the_worker_and_is_not_retried(gate):
-    with pytest.raises(TaskTimeoutError, match=r"(?s)held.*0\.5") as caught:
-        skate.get(held.options(timeout_s=0.5, retry_exceptions=True).remote(gate))
+    with pytest.raises(TaskTimeoutError, match=r"(?s)held.*timeout_s(=| of )2\b") as caught:
+        skate.get(held.options(timeout_s=2, retry_exceptions=True).remote(gate))
     assert isinstance(caught.value, TimeoutError)
     until(lambda: free("CPU") == 2)
     (pid,) = gate.arrivals()

@@ -123,8 +123,8 @@ def test_a_busy_replica_is_left_alone(url, notes):
 
 
 def test_a_computation_that_blocks_the_loop_gets_longer_but_not_for_ever(url, notes):
-    handle = serve.run(Worker.options(health_check_timeout_s=0.4).bind(notes))
-    assert handle.compute.remote(1.2).result() == born(notes)
+    handle = serve.run(Worker.options(health_check_timeout_s=1).bind(notes))
+    assert handle.compute.remote(3).result() == born(notes)
     with pytest.raises(ActorDiedError):
         handle.compute.remote(1000).result()
 
