@@ -17,6 +17,7 @@ from urllib.parse import unquote_to_bytes
 
 from skate.serve._logs import timestamp
 from skate.serve._metrics import Tally
+from skate.serve._proxy.polling import Poller
 from skate.serve._records import Key
 from skate.serve._routing.client import Client
 from skate.serve.config import HTTPOptions
@@ -40,6 +41,7 @@ class Gateway:
     def __init__(self, client: Client, options: HTTPOptions, logging_config: LoggingConfig) -> None:
         self.client, self.options = client, options
         self.loop = asyncio.get_running_loop()
+        self.poller = Poller(self.loop.call_soon, time.monotonic)
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         """By application. Requests that matched none are under ""."""
         self.date_line = b""
@@ -72,6 +74,7 @@ class Gateway:
     def record(
         self, route: Route | None, status: int, began: float, peer: str, method: str, path: bytes, request_id: bytes
     ) -> None:
+        self.poller.on_answered(request_id)
         route = route or self._unrouted
         elapsed_s = self.tallies[route.key[0]].add(status, began)
         if route.log_encoding is None:

@@ -143,6 +143,7 @@ class HttpRequest(Request):
         if route is None:
             return self._reply(404, NO_ROUTE)
         self.frame.prefix = route.prefix
+        gateway.poller.on_sent(self.frame.request_id)
         gateway.client.submit(route.key, self)
 
     async def _show_page(self) -> None:
