@@ -25,8 +25,6 @@ def _results_stay_in_the_test(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def shared():
     """One cluster of two CPUs for a module's tests. Its workers fork with torch loaded."""
-    import torch._dynamo  # noqa: F401
-
     skate.init(num_cpus=2, num_gpus=0)
     yield
     skate.shutdown()

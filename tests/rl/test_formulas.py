@@ -1,5 +1,6 @@
 """Returns, distributions and statistics, against their definitions."""
 
+import copy
 import math
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import distributions
+from torch import distributions, nn
 
 from rl import toys
+from skate.rl._adam import Adam
 from skate.rl._distributions import Categorical, Gaussian, MultiCategorical, SquashedGaussian
 from skate.rl._observations import Normalizer
 from skate.rl._options import value_at
+from skate.rl._quick_layers import through
 from skate.rl._replay import ReplayBuffer, SumTree
 from skate.rl.algorithms.impala.impala import vtrace
 from skate.rl.algorithms.ppo.ppo import generalized_advantages
@@ -217,3 +220,37 @@ def test_acting_in_numpy_draws_what_torch_would(build, activation):
         expected = module.outputs_for(obs).detach()
         assert outputs == pytest.approx(expected.numpy(), abs=1e-5)
         assert actions == module.actions.each(module.choose(expected, True, torch.Generator().manual_seed(1)))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "activation", "is_quick"),
+    [(0, nn.Tanh, True), (1, nn.Tanh, True), (3, nn.Tanh, True), (2, nn.ELU, False)],
+)
+def test_layers_run_as_one_step_have_the_outputs_and_gradients_of_torch(hidden, activation, is_quick):
+    torch.manual_seed(0)
+    encoder = nn.Sequential(*(layer for at in range(hidden) for layer in (nn.Linear(3 + at, 4 + at), activation())))
+    head, rows, slopes = nn.Sequential(nn.Linear(3 + hidden, 2)), 3 * torch.randn(50, 3), torch.randn(50, 2)
+    parameters = [*encoder.parameters(), *head.parameters()]
+    outputs, expected = through(encoder, head, rows), head(encoder(rows))
+    assert (type(outputs.grad_fn) is not type(expected.grad_fn)) == is_quick
+    torch.testing.assert_close(outputs, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, parameters, slopes) for each in (outputs, expected)))
+
+
+def test_adam_steps_as_the_class_of_torch_does_and_goes_on_from_its_state():
+    torch.manual_seed(0)
+    ours = [nn.Parameter(torch.randn(size)) for size in (2, 3, 4, 5)]
+    theirs, rates = copy.deepcopy(ours), [0.1, 0.01]
+    adam = Adam([ours[:2], ours[2:]], 1e-3)
+    groups = [{"params": theirs[:2], "lr": rates[0]}, {"params": theirs[2:], "lr": rates[1]}]
+    reference = torch.optim.Adam(groups, eps=1e-3)
+    for step in range(6):
+        for at, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
+            mine.grad = other.grad = None if at == 1 or at == step else torch.randn_like(mine)
+        adam.step(rates)
+        reference.step()
+        state = reference.state_dict()["state"]
+        torch.testing.assert_close((ours, adam.get_state()), (theirs, state))
+        if step == 2:
+            adam = Adam([ours[:2], ours[2:]], 1e-3)
+            adam.set_state(state)

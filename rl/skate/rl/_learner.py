@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from skate.rl import _seeds
+from skate.rl._adam import Adam
 from skate.rl._options import Schedule, value_at
 from skate.rl._runner import Batch
 
@@ -41,13 +42,8 @@ class Learner(nn.Module):  # type: ignore[misc]
         self.set_up()
         self.to(module.device)
         groups = self.parameter_groups()
-        self._rates = [rate for _, rate in groups]
-        self._optimizer = torch.optim.Adam(
-            [{"params": [each for each in group if each.requires_grad]} for group, _ in groups],
-            eps=config.adam_epsilon,
-            fused=True,
-        )
-        self._trained = [each for group in self._optimizer.param_groups for each in group["params"]]
+        self._schedules = [schedule for _, schedule in groups]
+        self._optimizer = Adam((group for group, _ in groups), config.adam_epsilon)
         self._loss: Callable[[Tensors], tuple[torch.Tensor, Tensors]] = self.loss
         self._rank, self._rank_count = 0, 1
 
@@ -68,13 +64,13 @@ class Learner(nn.Module):  # type: ignore[misc]
 
     def descend(self, batch: Tensors) -> Tensors:
         loss, report = self._loss(batch)
-        for weights in self._trained:
+        for weights in self._optimizer.parameters:
             weights.grad = None
         loss.backward()
         if self.config.grad_clip is not None:
-            for group in self._optimizer.param_groups:
-                _CLIPS[self.config.grad_clip_by](group["params"], self.config.grad_clip)
-        self._optimizer.step()
+            for group in self._optimizer.groups:
+                _CLIPS[self.config.grad_clip_by](group, self.config.grad_clip)
+        self._optimizer.step(self._rates)
         return {name: value.detach() for name, value in (report | {"total_loss": loss}).items()}
 
     def now(self, schedule: Schedule) -> float:
@@ -83,8 +79,7 @@ class Learner(nn.Module):  # type: ignore[misc]
     def update(self, batch: Batch, steps_sampled: int, seeds: np.random.SeedSequence) -> Update:
         self.steps_sampled = steps_sampled
         self._seeds = _seeds.branch(seeds, self._rank, int(self.updates))
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = self.now(rate)
+        self._rates = [self.now(schedule) for schedule in self._schedules]
         has_modes = self.module.blueprint.network is not None  # a user's may have dropout
         try:
             if has_modes:
@@ -103,7 +98,7 @@ class Learner(nn.Module):  # type: ignore[misc]
                 f"Training has diverged after {steps_sampled:,} steps: {metrics}. Restore a checkpoint, and lower the "
                 'learning rate, set grad_clip, scale the rewards or set observation_filter="MeanStdFilter".'
             )
-        metrics["default_optimizer_learning_rate"] = self._optimizer.param_groups[0]["lr"]
+        metrics["default_optimizer_learning_rate"] = self._rates[0]
         return Update(metrics, None if td_errors is None else td_errors.cpu().numpy())
 
     def generator(self) -> torch.Generator:
@@ -113,7 +108,8 @@ class Learner(nn.Module):  # type: ignore[misc]
     def join_ranks(self, prepare_model: Callable[..., Any]) -> None:
         """Average gradients with the other members of the process group from now on."""
         options = {"find_unused_parameters": self.module.blueprint.network is not None}
-        self._loss = prepare_model(_Loss(self._trained, self.loss), False, parallel_strategy_kwargs=options).__call__
+        loss = _Loss(self._optimizer.parameters, self.loss)
+        self._loss = prepare_model(loss, False, parallel_strategy_kwargs=options).__call__
         self._rank, self._rank_count = torch.distributed.get_rank(), torch.distributed.get_world_size()
 
     def mean_over_ranks(self, value: torch.Tensor) -> torch.Tensor:
@@ -124,13 +120,11 @@ class Learner(nn.Module):  # type: ignore[misc]
     def get_state(self) -> dict[str, Any]:
         """All but the module's, on the CPU. Learning rates are left out, since they are the config's to set."""
         own = {name: value.cpu() for name, value in self.state_dict().items() if not name.startswith("module.")}
-        moments = self._optimizer.state_dict()["state"]
-        return {"own": own, "optimizer": {at: {k: v.cpu() for k, v in each.items()} for at, each in moments.items()}}
+        return {"own": own, "optimizer": self._optimizer.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.load_state_dict(state["own"], strict=False)
-        moments = {at: {name: value.clone() for name, value in each.items()} for at, each in state["optimizer"].items()}
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        self._optimizer.set_state(state["optimizer"])
 
 
 class _Loss(nn.Module):  # type: ignore[misc]

@@ -8,6 +8,7 @@ from torch import nn
 
 from skate.rl._learner import Tensors
 from skate.rl._networks import Builder, initialize_orthogonally
+from skate.rl._quick_layers import through
 from skate.rl._quick_policy import Act, quick_policy
 from skate.rl.core.rl_module import RLModule
 
@@ -31,7 +32,7 @@ class ActorCritic(RLModule):
         initialize_orthogonally(self.value_head[-1], 1)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        return self._policy(self.encoder(features))
+        return self._with_log_std(self.policy_head(self.encoder(features)))
 
     def _quick_explorer(self, steps: int, rows: int, generator: torch.Generator) -> Act | None:
         space = self.action_space
@@ -42,22 +43,25 @@ class ActorCritic(RLModule):
 
     def outputs_and_values(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         features = self.features(packed)
-        encoded = self.encoder(features)
-        for_values = encoded if self.value_encoder is None else self.value_encoder(features)
-        return self._policy(encoded), self.value_head(for_values).squeeze(1)
+        if self.value_encoder is None:
+            encoded = self.encoder(features)
+            outputs, values = self.policy_head(encoded), self.value_head(encoded)
+        else:
+            outputs = through(self.encoder, self.policy_head, features)
+            values = through(self.value_encoder, self.value_head, features)
+        return self._with_log_std(outputs), values.squeeze(1)
 
     def values(self, packed: torch.Tensor) -> torch.Tensor:
         encoder = self.encoder if self.value_encoder is None else self.value_encoder
         pieces = packed.tensor_split(-(-len(packed) // _ROWS_AT_ONCE))
-        return torch.cat([self.value_head(encoder(self.features(rows))) for rows in pieces]).squeeze(1)
+        return torch.cat([through(encoder, self.value_head, self.features(rows)) for rows in pieces]).squeeze(1)
 
     def compute_values(self, batch: Tensors) -> torch.Tensor:
         """The value of each observation in `batch["obs"]`."""
         with torch.no_grad():
             return self.values(self.layout.pack_batch(batch["obs"]).to(self.device))
 
-    def _policy(self, encoded: torch.Tensor) -> torch.Tensor:
-        outputs = self.policy_head(encoded)
+    def _with_log_std(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs if self.log_std is None else torch.cat([outputs, self.log_std.expand_as(outputs)], 1)
 
 
