@@ -1,6 +1,6 @@
 """The table of commands, with their help."""
 
-from importlib.metadata import entry_points
+from collections.abc import Callable
 
 import click
 
@@ -15,7 +15,7 @@ class _WithLibraries(click.Group):
     """Libraries add commands through an entry point. Each is loaded only when it is named or listed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({*super().list_commands(ctx), *entry_points(group=COMMANDS_GROUP).names})
+        return sorted({*super().list_commands(ctx), *_offered()})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _LAUNCHER:
@@ -23,8 +23,14 @@ class _WithLibraries(click.Group):
                 f"Skate does not support `{cmd_name}`, or the rest of Ray's cluster launcher and autoscaler. "
                 "Run `skate start` on each machine, and `skate job submit` to send them a program."
             )
-        offered = (entry.load() for entry in entry_points(group=COMMANDS_GROUP, name=cmd_name))
-        return super().get_command(ctx, cmd_name) or next(offered, None)
+        return super().get_command(ctx, cmd_name) or _offered().get(cmd_name, lambda: None)()
+
+
+def _offered() -> dict[str, Callable[[], click.Command | None]]:
+    """This reads a file of every installed package, which the core's own commands need not wait for."""
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.load for entry in entry_points(group=COMMANDS_GROUP)}
 
 
 @click.group(cls=_WithLibraries, context_settings={"help_option_names": ["-h", "--help"]})

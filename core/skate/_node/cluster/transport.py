@@ -7,6 +7,7 @@ cannot connect, such as two drivers' own nodes, goes through the head, which eve
 from __future__ import annotations
 
 import struct
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +15,6 @@ from typing import Protocol
 
 import msgspec
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from skate._cluster.records import VERSIONS, mismatch
 from skate._cluster.tokens import wrong_token
@@ -264,6 +264,7 @@ def _await_answer(dealer: Socket, monitor: Socket, deadline: float) -> bool:
     while (remaining := deadline - time.monotonic()) > 0:
         if dealer in zmq.select([dealer, monitor], [], [], remaining)[0]:
             break
-        if monitor.poll(0) and recv_monitor_message(monitor)["event"] & refusals:
+        # An event begins with its kind. pyzmq's reader of them would import asyncio, a quarter of a node's imports.
+        if monitor.poll(0) and int.from_bytes(monitor.recv_multipart()[0][:2], sys.byteorder) & refusals:
             return True
     return False
