@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -39,3 +40,9 @@ def test_a_worker_with_a_gpu_does_not_wait_for_a_preload(start, tmp_path, monkey
     held = skate.remote(lambda: 0).options(runtime_env={"env_vars": {"NEW": "worker"}}).remote()
     assert skate.get(skate.remote(num_gpus=1)(lambda: 1).remote(), timeout=20) == 1
     assert not skate.wait([held], timeout=0)[0]
+
+
+def test_loading_a_function_leaves_the_collector_as_it_was(start):
+    start(num_cpus=1)
+    assert skate.get(skate.remote(lambda: (gc.isenabled(), gc.disable())).remote())[0]
+    assert not skate.get(skate.remote(lambda: gc.isenabled()).remote())

@@ -130,3 +130,17 @@ def test_an_rllib_program_runs_unchanged_and_ends_without_stop(tmp_path):
 def test_the_benchmark_runs_and_its_policy_passes(sandboxed):
     table = output_of("benchmarks/rl.py", "learning", "--case=ppo-cartpole", "--rounds=1")
     assert re.search(r"\| PPO \| CartPole-v1 \| 475 \| Skate \| [\d,]+ \| [\d.]+ \|", table), table
+
+
+def test_without_learners_no_process_waits_to_import_the_compiler_of_torch(tmp_path):
+    source = """
+        import sys, psutil, skate
+        from skate.rl import PPOConfig
+        def loaded(runner):
+            return "torch" in psutil.Process().parent().cmdline(), "torch._dynamo" in sys.modules
+        skate.init(num_cpus=2)
+        algorithm = PPOConfig().environment("CartPole-v1").training(train_batch_size=128, num_epochs=1).build_algo()
+        algorithm.train()
+        print("torch._dynamo" in sys.modules, algorithm.env_runner_group.foreach_env_runner(loaded))
+    """
+    assert run_script(tmp_path, source, env={"HOME": str(tmp_path)}).stdout == "False [(True, False), (True, False)]\n"

@@ -108,7 +108,13 @@ class Runner:
 
     def _load(self, payload: m.Payload) -> Any:
         self._prepare()
-        return self._engine.payloads.unpack(payload)
+        was_collecting = gc.isenabled()
+        gc.disable()  # it imports what the function uses, which makes little garbage, and looking for it is slow
+        try:
+            return self._engine.payloads.unpack(payload)
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def _prepare(self) -> None:
         if self._setup_hook is not None:
