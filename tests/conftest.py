@@ -51,7 +51,10 @@ def preloading_for(request, source):
     """A node imports what its driver has, for seconds. This driver has everything, from collecting the other tests."""
     usual = IMPORTED_BY.get(request.path.parent.name, ())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "PRELOADABLE", [name for name in PRELOADABLE if name.startswith(usual) or name in source])
+        wanted = [name for name in PRELOADABLE if name.startswith(usual) or name in source]
+        if request.path.parent.name == "rl" and "num_learners" not in source:  # only their DDP needs it
+            wanted.remove("torch._dynamo")
+        patch.setattr(engine, "PRELOADABLE", wanted)
         yield
 
 

@@ -1,6 +1,5 @@
 """Ways to steer and watch tasks from outside Skate, and the small tasks that many tests share."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -52,6 +51,8 @@ class Gate:
             time.sleep(0.005)
 
     async def hold_async(self):
+        import asyncio  # only here, or every node would start a second fork server to preload it
+
         self._arrivals.write(os.getpid())
         while not self._opened.exists():
             await asyncio.sleep(0.005)

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from support import downloaded, output_of
+from optional import downloaded
+from support import output_of
 
 
 def test_the_irises():

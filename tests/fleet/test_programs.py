@@ -13,8 +13,9 @@ import pytest
 from click.testing import CliRunner
 
 from fleet.shops import Troubled, sales
+from optional import in_browser
 from skate.fleet._cli import fleet as commands
-from support import in_browser, output_of
+from support import output_of
 
 
 def run(*arguments, code=0):

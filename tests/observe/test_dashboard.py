@@ -11,7 +11,8 @@ import pytest
 
 import skate
 from jobs.heads import TOKEN, Head, own_machine, project
-from support import in_browser, until
+from optional import in_browser
+from support import until
 
 MARKUP = "<img src=x onerror=document.write(1)>"
 PROGRAM = f"""

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from support import downloaded, output_of
+from optional import downloaded
+from support import output_of
 
 needs_wrk = pytest.mark.skipif(not shutil.which("wrk"), reason="wrk is not installed")
 

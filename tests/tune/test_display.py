@@ -11,9 +11,9 @@ import pytest
 from click.testing import CliRunner
 from jupyter_client import KernelManager
 
+from optional import in_browser
 from skate import tune
 from skate.tune._cli import tune as command
-from support import in_browser
 
 MARKUP = "</script><img src=x onerror=document.title=1><b>[red]\x1b[2J"
 PROGRAM = """
