@@ -20,7 +20,11 @@ from skate.train.lightning import (
 from skate.train.torch._averaging import averager_of
 from train.training import column, die, first_time, gather, rank
 
-pytestmark = pytest.mark.usefixtures("shared")
+pytestmark = [
+    pytest.mark.usefixtures("shared"),
+    # To show one of Lightning's own warnings, xdist's main process would import all of Lightning.
+    pytest.mark.filterwarnings("ignore:The `srun` command is available"),
+]
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
