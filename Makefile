@@ -53,6 +53,7 @@ ifeq ($(TORCH),yes)
 else
 	$(PIP_INSTALL) --requirement requirements-dev.txt --editable '.[dashboard,data,fleet,serve,tune]'
 endif
+	$(PIP_INSTALL) --no-warn-conflicts 'pandas>=3; python_version >= "3.15"'
 	touch $@
 
 $(VENV)/ray-%: | $(VENV)/.skate

@@ -12,7 +12,8 @@ from skate._common.packages import DISTRIBUTIONS, EXTRAS, check_installed, requi
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_the_known_packages_are_those_that_the_extra_installs(extra):
     requirements = map(Requirement, importlib.metadata.requires("skate"))
-    declared = {one.name for one in requirements if one.marker and one.marker.evaluate({"extra": extra})}
+    setting = {"extra": extra, "python_version": "3.14"}
+    declared = {one.name for one in requirements if one.marker and one.marker.evaluate(setting)}
     assert {DISTRIBUTIONS.get(name, name) for name in EXTRAS[extra]} == declared | ({"numpy"} & EXTRAS[extra])
 
 
@@ -22,6 +23,15 @@ def test_one_command_installs_all_that_is_missing_by_pips_names(monkeypatch, use
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ModuleNotFoundError, match=r"skate.tune needs yaml.* Run `pip install optuna pyyaml`, or"):
         use()
+
+
+@pytest.mark.parametrize(("version", "ending"), [((3, 14), "`, or"), ((3, 15), " && pip install --upgrade pandas`")])
+def test_statsforecast_comes_with_a_pandas_that_works(monkeypatch, version, ending):
+    with monkeypatch.context() as patch, pytest.raises(ModuleNotFoundError) as caught:
+        patch.setitem(sys.modules, "statsforecast", None)
+        patch.setattr(sys, "version_info", version)
+        require("statsforecast", "fleet")
+    assert f"`pip install statsforecast{ending}" in str(caught.value)
 
 
 def test_a_package_that_is_there_but_broken_keeps_its_own_error(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import sys
 from types import ModuleType
 
 _DATA = {"numpy", "pandas", "pyarrow", "rich"}
@@ -52,8 +53,11 @@ def check_installed(extra: str, *packages: str) -> None:
 def _missing(package: str, extra: str | None) -> ModuleNotFoundError:
     """The command names all that the extra lacks, and never Skate itself, whose name on PyPI is not ours."""
     lacking = {package, *(other for other in EXTRAS.get(extra or "", ()) if not importlib.util.find_spec(other))}
-    remedy = f"`pip install {' '.join(sorted(DISTRIBUTIONS.get(name, name) for name in lacking))}`"
-    if extra:
+    command = f"pip install {' '.join(sorted(DISTRIBUTIONS.get(name, name) for name in lacking))}"
+    remedy = f"`{command}`"
+    if "statsforecast" in lacking and sys.version_info >= (3, 15):
+        remedy = f"`{command} && pip install --upgrade pandas`, as the pandas that it asks for crashes on this Python"
+    elif extra:
         remedy += f', or `pip install ".[{extra}]"` in a clone of Skate'
     user = f"skate.{extra}" if extra else "This"
     return ModuleNotFoundError(f"{user} needs {package}, which is not installed. Run {remedy}.", name=package)
