@@ -1,6 +1,6 @@
 """Adam, through torch's function and not its class.
 
-The class imports torch's compiler, which takes longer than importing torch, and on a small network its `step` costs
+The class imports torch's compiler, which takes about a second, and on a small network its `step` costs
 several times the arithmetic.
 """
 
