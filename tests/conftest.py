@@ -2,7 +2,9 @@ import contextlib
 import gc
 import importlib.util
 import inspect
+import os
 import signal
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -22,27 +24,32 @@ settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, which the programs that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Tests share the cores, so the threads of OpenMP and OpenBLAS must not spin while they wait.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+STARTUP = str(Path(__file__).parent / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 collect_ignore = [] if HAS_TORCH else ["formats", "rl", "train", "tune/test_frameworks.py"]
 
 
 IMPORTED_BY = {
-    "data": ("asyncio", "numpy", "pandas", "pyarrow", "skate.data"),
+    "data": ("asyncio", "numpy", "pandas", "pyarrow", "skate.data.dataset"),
     "fleet": (
         "asyncio",
         "numpy",
         "pandas",
         "pyarrow",
-        "scipy",
-        "skate.data",
-        "skate.fleet",
+        "scipy.stats",
+        "skate.data.dataset",
+        "skate.fleet.models",
         "sklearn",
-        "statsforecast",
+        "statsforecast.models",
     ),
-    "rl": ("asyncio", "numpy", "skate.tune", "torch"),
+    "rl": ("asyncio", "numpy", "skate.tune._runner", "torch"),
     "serve": ("asyncio",),
-    "train": ("asyncio", "numpy", "torch"),
-    "tune": ("asyncio", "numpy", "skate.tune"),
+    "train": ("asyncio", "numpy", "torch", "torch._dynamo"),
+    "tune": ("asyncio", "numpy", "skate.tune._runner"),
 }
 
 
@@ -51,10 +58,7 @@ def preloading_for(request, source):
     """A node imports what its driver has, for seconds. This driver has everything, from collecting the other tests."""
     usual = IMPORTED_BY.get(request.path.parent.name, ())
     with pytest.MonkeyPatch.context() as patch:
-        wanted = [name for name in PRELOADABLE if name.startswith(usual) or name in source]
-        if request.path.parent.name == "rl" and "num_learners" not in source:  # only their DDP needs it
-            wanted.remove("torch._dynamo")
-        patch.setattr(engine, "PRELOADABLE", wanted)
+        patch.setattr(engine, "PRELOADABLE", [name for name in PRELOADABLE if name in usual or name in source])
         yield
 
 

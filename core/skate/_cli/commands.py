@@ -1,5 +1,6 @@
 """The table of commands, with their help."""
 
+import functools
 from collections.abc import Callable
 
 import click
@@ -26,6 +27,7 @@ class _WithLibraries(click.Group):
         return super().get_command(ctx, cmd_name) or _offered().get(cmd_name, lambda: None)()
 
 
+@functools.cache
 def _offered() -> dict[str, Callable[[], click.Command | None]]:
     """This reads a file of every installed package, which the core's own commands need not wait for."""
     from importlib.metadata import entry_points

@@ -321,8 +321,8 @@ class ClientEngine(ClusterCalls):
 
     def preload(self, modules: list[str]) -> None:
         """A package stands for its usual modules too, and a module for its package alone."""
-        packages = {module.rpartition(".")[0] for module in modules}
-        named = [name for name in PRELOADABLE if name in packages or {name, name.rpartition(".")[0]} & set(modules)]
+        exact = {*modules, *(module.rpartition(".")[0] for module in modules)}
+        named = [name for name in PRELOADABLE if name in exact or name.rpartition(".")[0] in modules]
         self.link.send(m.Imported([name for name in named if _is_installed(name)], are_awaited=True))
 
     def report_imports(self) -> None:

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from skate._node.clients import Flavor, Job, Worker
+from skate._node.clients import Client, Flavor, Job, Worker
 from skate._node.logs import Relay
 from skate._node.loop import Link, Loop, TaskChannel
 from skate._node.server_process import ServerProcess
 from skate._node.servers import Server, Servers
 from skate._wire.launch import Exited, Setup, Spawn, Spawned, Stop, WorkerDescriptors
-from skate._wire.messages import Exit, LogLevels, ToNode
+from skate._wire.messages import Exit, Imported, LogLevels, ToNode
 
 _GRACE_S = 5.0
 _FORK_PATIENCE_S = 30.0
@@ -77,12 +77,20 @@ class ProcessLauncher:
         self._waits_until = 0.0
         self._may_fork = sys.platform == "linux" and os.environ.get("SKATE_START_METHOD") != "exec"
 
-    def want(self, modules: list[str], are_awaited: bool) -> None:
-        self.servers.want(modules)
-        if are_awaited and self._may_fork:
-            self._awaited |= set(modules)
+    def on_imported(self, client: Client, imported: Imported) -> None:
+        """What a fresh interpreter has imported says nothing of what forked workers will need."""
+        is_fresh = isinstance(client, Worker) and _needs_exec(client.flavor)
+        if not self._may_fork or (is_fresh and not imported.are_awaited):
+            return
+        self.servers.want(imported.modules)
+        if imported.are_awaited:
+            self._awaited |= set(imported.modules)
             self._waits_until = time.monotonic() + _PRELOAD_PATIENCE_S
-            self.servers.tick(has_spare_cpu=True)
+            self._warm_if_awaited()
+
+    def _warm_if_awaited(self) -> None:
+        if self._is_waiting():
+            self.servers.warm()
 
     def _is_waiting(self) -> bool:
         return bool(self._awaited & self.servers.lacking()) and time.monotonic() < self._waits_until
@@ -125,7 +133,8 @@ class ProcessLauncher:
             self._loop.call_soon(partial(self._on_news, Exited(worker.id, "was not needed after all.")))
 
     def tick(self, now: float, has_spare_cpu: bool) -> None:
-        self.servers.tick(has_spare_cpu or self._is_waiting())
+        self._warm_if_awaited()
+        self.servers.tick(now, has_spare_cpu)
         self._spawn_more()
         for id in [id for id, deadline in self._kill_at.items() if now > deadline]:
             del self._kill_at[id]

@@ -73,7 +73,7 @@ class Node:
         self._meters = Meters()
         self._handlers = self.core.handlers | {
             m.Ask: self._questions.on_ask,
-            m.Imported: lambda client, imported: self._launcher.want(imported.modules, imported.are_awaited),
+            m.Imported: lambda client, imported: self._launcher.on_imported(client, imported),
             m.LogLevels: self._on_log_levels,
             m.Measured: self._meters.on_measured,
             m.Probed: lambda client, probed: self._observers.probes.on_probed(client, probed),

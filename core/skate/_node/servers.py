@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import subprocess
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +12,9 @@ from skate._node.loop import Link, Loop
 from skate._node.server_process import Forked, ServerProcess, launch_server
 from skate._processes import describe_exit, kill_strays
 from skate._wire.launch import PRELOADABLE, Exited, FromServer, Serving, Spawned
+
+_SETTLING_S = 2.0
+_COLD_FORKS = 4
 
 
 class Server:
@@ -29,7 +33,8 @@ class Servers:
         self._warming: Server | None = None
         self._wanted: frozenset[str] = frozenset()
         self._refused: frozenset[str] = frozenset()
-        self._has_forked_cold = False
+        self._wanted_at = 0.0
+        self._cold_forks = 0
         self._serving: Server | None = self._adopt(first)
 
     def serving(self) -> Server:
@@ -38,20 +43,27 @@ class Servers:
         return self._serving
 
     def want(self, modules: list[str]) -> None:
-        self._wanted |= set(modules) & set(PRELOADABLE)
+        if new := set(modules) & set(PRELOADABLE) - self._wanted:
+            self._wanted |= new
+            self._wanted_at = time.monotonic()
 
     def note_fork(self) -> None:
-        self._has_forked_cold |= bool(self.lacking())
+        self._cold_forks += bool(self.lacking())
 
     def lacking(self) -> frozenset[str]:
         return frozenset() if self._serving is None else self._wanted - self._refused - self._serving.modules
 
-    def tick(self, has_spare_cpu: bool) -> None:
-        # Importing takes seconds of CPU from the workers, which is wasted if no more of them are ever started.
-        if self._warming is None and self.lacking() and (has_spare_cpu or self._has_forked_cold):
+    def warm(self) -> None:
+        if self._warming is None and self.lacking():
             wanted = self._wanted - self._refused
             with contextlib.suppress(OSError):
                 self._warming = self._adopt(launch_server(*(name for name in PRELOADABLE if name in wanted)))
+
+    def tick(self, now: float, has_spare_cpu: bool) -> None:
+        # Importing takes seconds of CPU from the workers. That is wasted if no more of them are ever started, or if the
+        # program is about to import more, and so a node waits for evidence against one or the other.
+        if self._cold_forks >= _COLD_FORKS or (has_spare_cpu and now > self._wanted_at + _SETTLING_S):
+            self.warm()
         for server in [server for server in self._all if server not in (self._serving, self._warming)]:
             if not server.workers:
                 self._close(server)
@@ -68,7 +80,7 @@ class Servers:
             if isinstance(message, Serving):
                 server.modules |= set(message.modules)
                 if server is self._warming:
-                    self._serving, self._warming, self._has_forked_cold = server, None, False
+                    self._serving, self._warming, self._cold_forks = server, None, 0
                 continue
             if isinstance(message, Exited):
                 server.workers.discard(message.worker)

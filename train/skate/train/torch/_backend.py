@@ -45,6 +45,7 @@ class TorchBackend:
         """Collecting garbage would take a third of the import's time, and later collections would visit it all."""
         if "torch._dynamo" in sys.modules:
             return
+        was_collecting = gc.isenabled()
         gc.disable()
         try:
             require("torch._dynamo", "train")  # optimizers and DDP import it
@@ -52,7 +53,8 @@ class TorchBackend:
         except ModuleNotFoundError as error:
             raise UnusableSetup(str(error)) from None
         finally:
-            gc.enable()
+            if was_collecting:
+                gc.enable()
 
     def open_rendezvous(self, seat: Seat) -> tuple[str, int]:
         # Left to bind its own socket, torch's store would listen on every interface.
