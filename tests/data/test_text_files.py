@@ -172,6 +172,13 @@ def test_a_cell_that_imitates_rows_is_never_misread(save, small_sample):
     assert data.read_csv(path, parse_options=arrow_csv.ParseOptions(newlines_in_values=True)).count() == 40_001
 
 
+@pytest.mark.parametrize("ending", ['"', 'the end"', "the,very,end\n"])
+def test_a_piece_that_may_begin_inside_a_cell_says_so_when_it_fails(save, small_sample, ending):
+    """It cannot tell this file from the last test's, and may fail before the piece that holds the opening quote."""
+    with pytest.raises(ValueError, match=r"t\.csv: .*newlines_in_values"):
+        data.read_csv(save("a,b\n" + "3,y\n" * 140_000 + ending + "\n")).take_all()
+
+
 RECORDS = [{"id": "007", "n": 1, "tags": ["é"], "at": {"x": 1.5}}, {"id": "8", "n": None, "tags": [], "at": None}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in RECORDS)
 

@@ -31,6 +31,7 @@ _END = "end of piece"
 _BLANK = "skate.blank"
 _ID = r"^\s*(-?0[0-9xX]|\+[0-9]{7,}\s*$)"
 _LONG_INTEGER = r"^\s*[-+]?[0-9]{16,}\s*$"
+_IF_CUT_IN_A_CELL = "If a quoted cell holds many lines, pass parse_options=ParseOptions(newlines_in_values=True)."
 
 
 class _OpenQuote(Exception):
@@ -154,18 +155,19 @@ class CSV(LineFormat):
                 )
             except _OpenQuote:
                 continue
+            except BadFileError as error:
+                if not part.start:
+                    raise
+                raise BadFileError(part.file.path, f"{error.args[1]} {_IF_CUT_IN_A_CELL}") from None
             if not skipped:
                 yield held, _without_blanks(part.file, cells)
             held = b""
         if held:
-            is_cut = part.stop is not None and part.stop < part.file.size_bytes
+            is_cut = part.start > 0 or (part.stop is not None and part.stop < part.file.size_bytes)
             raise BadFileError(
                 part.file.path,
                 "a quote is never closed. "
-                + (
-                    "If a quoted cell holds many lines, pass parse_options=ParseOptions(newlines_in_values=True). "
-                    * is_cut
-                )
+                + f"{_IF_CUT_IN_A_CELL} " * is_cut
                 + "If its quotes are plain text, pass parse_options=ParseOptions(quote_char=False), from pyarrow.csv.",
             )
 
