@@ -1,6 +1,6 @@
-"""Every Python process that a test starts runs this. It halves what torch and its like cost to import and to exit with.
+"""Every Python process that a test starts runs this. It makes torch and its like cheaper to import and to exit with.
 
-That half is the collector, going through their hundreds of thousands of objects. It still runs as usual at all other
+A third or more of that cost is the collector, going through their many objects. It still runs as usual at all other
 times, and a process that uses none of these packages is left as it is.
 """
 

@@ -60,8 +60,8 @@ class Servers:
                 self._warming = self._adopt(launch_server(*(name for name in PRELOADABLE if name in wanted)))
 
     def tick(self, now: float, has_spare_cpu: bool) -> None:
-        # Importing takes seconds of CPU from the workers. That is wasted if no more of them are ever started, or if the
-        # program is about to import more, and so a node waits for evidence against one or the other.
+        # Importing takes seconds of CPU from the workers. That is wasted if no more of them are ever started, and is
+        # done over if the program goes on to import more.
         if self._cold_forks >= _COLD_FORKS or (has_spare_cpu and now > self._wanted_at + _SETTLING_S):
             self.warm()
         for server in [server for server in self._all if server not in (self._serving, self._warming)]:
