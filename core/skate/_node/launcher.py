@@ -23,7 +23,6 @@ from skate._wire.messages import Exit, Imported, LogLevels, ToNode
 
 _GRACE_S = 5.0
 _FORK_PATIENCE_S = 30.0
-_PRELOAD_PATIENCE_S = 30.0
 _SPAWNS_IN_FLIGHT = 16
 
 _READ_AT_IMPORT = (
@@ -73,27 +72,15 @@ class ProcessLauncher:
         self._in_flight: set[bytes] = set()
         self._forked_at: dict[bytes, float] = {}
         self._kill_at: dict[bytes, float] = {}
-        self._awaited: set[str] = set()
-        self._waits_until = 0.0
         self._may_fork = sys.platform == "linux" and os.environ.get("SKATE_START_METHOD") != "exec"
 
     def on_imported(self, client: Client, imported: Imported) -> None:
         """What a fresh interpreter has imported says nothing of what forked workers will need."""
         is_fresh = isinstance(client, Worker) and _needs_exec(client.flavor)
-        if not self._may_fork or (is_fresh and not imported.are_awaited):
-            return
-        self.servers.want(imported.modules)
-        if imported.are_awaited:
-            self._awaited |= set(imported.modules)
-            self._waits_until = time.monotonic() + _PRELOAD_PATIENCE_S
-            self._warm_if_awaited()
-
-    def _warm_if_awaited(self) -> None:
-        if self._is_waiting():
-            self.servers.warm()
-
-    def _is_waiting(self) -> bool:
-        return bool(self._awaited & self.servers.lacking()) and time.monotonic() < self._waits_until
+        if self._may_fork and imported.are_awaited:
+            self.servers.preload(imported.modules)
+        elif self._may_fork and not is_fresh:
+            self.servers.want(imported.modules)
 
     def start(self, flavor: Flavor) -> Worker:
         link, channel = Link(self._loop), TaskChannel(self._loop)
@@ -133,7 +120,6 @@ class ProcessLauncher:
             self._loop.call_soon(partial(self._on_news, Exited(worker.id, "was not needed after all.")))
 
     def tick(self, now: float, has_spare_cpu: bool) -> None:
-        self._warm_if_awaited()
         self.servers.tick(now, has_spare_cpu)
         self._spawn_more()
         for id in [id for id, deadline in self._kill_at.items() if now > deadline]:
@@ -149,7 +135,7 @@ class ProcessLauncher:
     def _spawn_more(self) -> None:
         """A fresh interpreter has nothing to gain from waiting for a preload."""
         while len(self._in_flight) < _SPAWNS_IN_FLIGHT and (
-            self._to_exec or (self._to_fork and not self._is_waiting())
+            self._to_exec or (self._to_fork and not self.servers.is_preloading())
         ):
             id, process = (self._to_exec or self._to_fork).popitem(last=False)
             try:

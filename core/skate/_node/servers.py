@@ -15,6 +15,7 @@ from skate._wire.launch import PRELOADABLE, Exited, FromServer, Serving, Spawned
 
 _SETTLING_S = 2.0
 _COLD_FORKS = 4
+_PRELOAD_PATIENCE_S = 30.0
 
 
 class Server:
@@ -33,7 +34,8 @@ class Servers:
         self._warming: Server | None = None
         self._wanted: frozenset[str] = frozenset()
         self._refused: frozenset[str] = frozenset()
-        self._wanted_at = 0.0
+        self._awaited: frozenset[str] = frozenset()
+        self._wanted_at = self._waits_until = 0.0
         self._cold_forks = 0
         self._serving: Server | None = self._adopt(first)
 
@@ -47,14 +49,25 @@ class Servers:
             self._wanted |= new
             self._wanted_at = time.monotonic()
 
-    def note_fork(self) -> None:
-        self._cold_forks += bool(self.lacking())
+    def preload(self, modules: list[str]) -> None:
+        self.want(modules)
+        self._awaited |= set(modules)
+        self._waits_until = time.monotonic() + _PRELOAD_PATIENCE_S
+        if self.is_preloading():
+            self._warm()
 
-    def lacking(self) -> frozenset[str]:
+    def is_preloading(self) -> bool:
+        """Whether a worker that is to be forked had better wait."""
+        return bool(self._awaited & self._lacking()) and time.monotonic() < self._waits_until
+
+    def note_fork(self) -> None:
+        self._cold_forks += bool(self._lacking())
+
+    def _lacking(self) -> frozenset[str]:
         return frozenset() if self._serving is None else self._wanted - self._refused - self._serving.modules
 
-    def warm(self) -> None:
-        if self._warming is None and self.lacking():
+    def _warm(self) -> None:
+        if self._warming is None and self._lacking():
             wanted = self._wanted - self._refused
             with contextlib.suppress(OSError):
                 self._warming = self._adopt(launch_server(*(name for name in PRELOADABLE if name in wanted)))
@@ -62,8 +75,9 @@ class Servers:
     def tick(self, now: float, has_spare_cpu: bool) -> None:
         # Importing takes seconds of CPU from the workers. That is wasted if no more of them are ever started, and is
         # done over if the program goes on to import more.
-        if self._cold_forks >= _COLD_FORKS or (has_spare_cpu and now > self._wanted_at + _SETTLING_S):
-            self.warm()
+        is_settled = has_spare_cpu and now > self._wanted_at + _SETTLING_S
+        if is_settled or self._cold_forks >= _COLD_FORKS or self.is_preloading():
+            self._warm()
         for server in [server for server in self._all if server not in (self._serving, self._warming)]:
             if not server.workers:
                 self._close(server)
