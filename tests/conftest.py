@@ -46,9 +46,9 @@ IMPORTED_BY = {
         "sklearn",
         "statsforecast.models",
     ),
-    "rl": ("asyncio", "numpy", "skate.tune._runner", "torch"),
-    "serve": ("asyncio",),
-    "train": ("asyncio", "numpy", "torch", "torch._dynamo"),
+    "rl": ("asyncio", "numpy", "skate.rl.algorithms", "skate.tune._runner", "torch"),
+    "serve": ("asyncio", "skate.serve._replica.actor"),
+    "train": ("asyncio", "numpy", "skate.train.torch", "torch", "torch._dynamo"),
     "tune": ("asyncio", "numpy", "skate.tune._runner"),
 }
 

@@ -57,6 +57,30 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def fork_sibling() -> bool:
+    """Fork, and return whether this is the copy, which becomes a child of the ancestor that adopts orphans.
+
+    It is for a process that adopts them itself, and briefly does not. It does again before the copy goes on.
+    """
+    waiting, release = os.pipe()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+    with contextlib.suppress(OSError):  # there is then no copy
+        if between := os.fork():
+            os.waitpid(between, 0)
+        else:
+            with contextlib.suppress(OSError):
+                if os.fork() == 0:
+                    os.close(release)
+                    os.read(waiting, 1)
+                    os.close(waiting)
+                    return True
+            os._exit(0)
+    adopt_orphans()
+    os.close(release)
+    os.close(waiting)
+    return False
+
+
 def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

@@ -339,10 +339,11 @@ def killing_workers(rng, counts):
 
 def assert_everything_is_released():
     deadline = time.monotonic() + PATIENCE_S
+    pause = 0.02
     while (available := skate.available_resources()) != (total := skate.cluster_resources()):
         assert time.monotonic() < deadline, f"with nothing left to hold them, only {available} of {total} is free"
         gc.collect()
-        time.sleep(0.02)
+        time.sleep(pause := min(1.2 * pause, 0.5))
 
 
 def main():

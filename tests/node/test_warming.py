@@ -9,8 +9,8 @@ import psutil
 
 def servers():
     (node,) = psutil.Process().children()
-    everyone = [process.info for process in psutil.process_iter(["ppid", "cmdline"], ad_value=[])]
-    return [process["cmdline"] for process in everyone if process["ppid"] == node.pid]
+    everyone = [process.info for process in psutil.process_iter(["pid", "ppid"])]
+    return {process["pid"] for process in everyone if process["ppid"] == node.pid}
 """
 
 # It is a script because the node also warms whatever its driver has imported.
@@ -25,9 +25,10 @@ class Importer:
         time.sleep(0.3)
 
 def is_warming():
-    return any("numpy" in command for command in servers())
+    return servers() != first
 
 skate.init(num_cpus=1, num_gpus=0)
+first = servers()
 importer, free = Importer.remote(), Importer.options(num_cpus=0)
 for _ in range(9):
     skate.get(importer.load.remote())
@@ -79,10 +80,11 @@ skate.init(num_cpus=2, num_gpus=0)
 skate.util.preload("torch")
 while not skate.get(is_warm.remote()):
     time.sleep(0.1)
+before = servers()
 skate.util.preload("asyncio")
 for _ in range(20):
     assert skate.get(is_warm.remote())
-    assert not any("asyncio" in command for command in servers())
+    assert servers() <= before
     time.sleep(0.05)
 """
 
@@ -90,3 +92,73 @@ for _ in range(20):
 @pytest.mark.torch
 def test_no_server_is_warmed_for_a_module_that_another_brought_along(tmp_path):
     run_script(tmp_path, SERVERS + BROUGHT_ALONG, timeout=120)
+
+
+# Each import of these stand-ins leaves a line.
+NOTED = "open({log!r}, 'a').write(__name__ + '\\n')"
+
+EARLY_WORKER = """
+import os, sys, time
+import skate
+
+@skate.remote(max_calls=1)
+def look():
+    return {"pandas", "sklearn"} & sys.modules.keys(), os.getppid()
+
+skate.init(num_cpus=2, num_gpus=0)
+Early = skate.remote(type("Early", (), {"server": lambda self: os.getppid()}))
+early, other = Early.remote(), Early.remote()
+(original,) = set(skate.get([early.server.remote(), other.server.remote()]))
+
+def warmed(*modules):
+    skate.util.preload(*modules)
+    while not set(modules) <= (seen := skate.get(look.remote()))[0]:
+        pass
+    return seen[1]
+"""
+
+
+def run_with_stand_ins(tmp_path, program, **extra):
+    for name in ("pandas", "sklearn"):
+        (tmp_path / f"{name}.py").write_text(NOTED.format(log=str(tmp_path / "imports")) + "\n" + extra.get(name, ""))
+    run_script(tmp_path, SERVERS + EARLY_WORKER + program, timeout=60, env={"PYTHONPATH": str(tmp_path)})
+    return (tmp_path / "imports").read_text().split()
+
+
+def test_a_replacement_imports_only_what_is_new_and_outlives_the_server_that_it_came_from(tmp_path):
+    program = """
+warmed("pandas")
+latest = warmed("sklearn")
+assert skate.get(early.server.remote()) == original
+os.kill(original, 9)
+while servers() != {latest}:
+    time.sleep(0.02)
+assert skate.get(look.remote()) == ({"pandas", "sklearn"}, latest)
+"""
+    assert run_with_stand_ins(tmp_path, program) == ["pandas", "sklearn"]
+
+
+@pytest.mark.parametrize(
+    "fault", ["import os; os._exit(3)", "import threading; threading.Timer(60, print).start()", "1 / 0"]
+)
+def test_a_package_that_cannot_be_preloaded_is_left_to_workers_and_tried_once(tmp_path, fault):
+    program = """
+skate.util.preload("pandas")
+assert not skate.get([look.remote() for _ in range(4)])[-1][0]
+latest = warmed("sklearn")
+assert skate.get(look.remote()) == ({"sklearn"}, latest)
+"""
+    assert run_with_stand_ins(tmp_path, program, pandas=fault) == ["pandas", "sklearn"]
+
+
+def test_a_server_that_has_been_copied_still_ends_what_its_workers_leave(tmp_path):
+    program = """
+import subprocess
+warmed("pandas")
+stray = skate.get(early.__ray_call__.remote(lambda self: subprocess.Popen(["sleep", "99"], start_new_session=True).pid))
+skate.kill(early)
+while psutil.pid_exists(stray):
+    time.sleep(0.02)
+assert skate.get(other.server.remote()) == original
+"""
+    run_with_stand_ins(tmp_path, program)

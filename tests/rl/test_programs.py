@@ -134,10 +134,10 @@ def test_the_benchmark_runs_and_its_policy_passes(sandboxed):
 
 def test_without_learners_no_process_waits_to_import_the_compiler_of_torch(tmp_path):
     source = """
-        import sys, psutil, skate
+        import os, sys, skate
         from skate.rl import PPOConfig
         def loaded(runner):
-            return "torch" in psutil.Process().parent().cmdline(), "torch._dynamo" in sys.modules
+            return "libtorch" in open(f"/proc/{os.getppid()}/maps").read(), "torch._dynamo" in sys.modules
         skate.init(num_cpus=2)
         algorithm = PPOConfig().environment("CartPole-v1").training(train_batch_size=128, num_epochs=1).build_algo()
         algorithm.train()

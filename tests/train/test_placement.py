@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
-import psutil
 import pytest
 
 import skate
@@ -65,7 +65,7 @@ def test_a_trainer_runs_inside_work_that_holds_a_cpu_it_needs(cluster, tmp_path,
 
 def test_the_first_ranks_on_a_machine_share_one_import_of_torch(start, fit):
     start()
-    result = fit(lambda: gather("torch._dynamo" in psutil.Process().parent().cmdline()))
+    result = fit(lambda: gather("libtorch" in Path(f"/proc/{os.getppid()}/maps").read_text()))
     assert result.return_value == [True, True]
 
 

@@ -46,17 +46,19 @@ class Forked:
             os.kill(self.pid, signal.SIGKILL)
 
 
+Child = subprocess.Popen[bytes] | Forked
+
+
 class ServerProcess(NamedTuple):
-    process: subprocess.Popen[bytes] | Forked
+    process: Child
     connection: socket.socket
-    modules: frozenset[str]
 
 
-def launch_server(*modules: str) -> ServerProcess:
+def launch_server() -> ServerProcess:
     connection, theirs = socket.socketpair()
     with theirs:
-        command = python_command(server.__name__, theirs.fileno(), os.getpid(), *modules)
-        return ServerProcess(subprocess.Popen(command, pass_fds=[theirs.fileno()]), connection, frozenset(modules))
+        command = python_command(server.__name__, theirs.fileno(), os.getpid())
+        return ServerProcess(subprocess.Popen(command, pass_fds=[theirs.fileno()]), connection)
 
 
 def fork_server(inherited: list[int]) -> ServerProcess:
@@ -65,7 +67,7 @@ def fork_server(inherited: list[int]) -> ServerProcess:
     node = os.getpid()
     if pid := os.fork():
         theirs.close()
-        return ServerProcess(Forked(pid), connection, frozenset())
+        return ServerProcess(Forked(pid), connection)
     try:
         for descriptor in (connection.detach(), *inherited):
             os.close(descriptor)

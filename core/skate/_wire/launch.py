@@ -120,6 +120,18 @@ class Stop(Message):
     worker: bytes
 
 
+class Branch(Message):
+    """Asks for a copy of the server that imports more. It comes with the copy's socket."""
+
+    modules: list[str]
+
+
+class Branched(Message):
+    """The copy's first words. By then it is the node's child."""
+
+    pid: int
+
+
 class Serving(Message):
     """The server has imported its modules, and is still safe to fork."""
 
@@ -137,11 +149,12 @@ class Exited(Message):
     stack: str = ""
 
 
-ToServer: TypeAlias = Spawn | Stop
-FromServer: TypeAlias = Serving | Spawned | Exited
+ToServer: TypeAlias = Spawn | Stop | Branch
+FromServer: TypeAlias = Branched | Serving | Spawned | Exited
 
 PRELOADABLE = (
     *("numpy", "pandas", "pyarrow", "scipy.stats", "sklearn", "torch", "torch._dynamo", "asyncio"),
     *("skate.data.dataset", "skate.fleet.models", "skate.tune._runner", "statsforecast.models"),
+    *("skate.rl.algorithms", "skate.serve._replica.actor", "skate.train.torch"),
 )
-"""Modules that a fork server may import for its workers. None of them computes, or opens a device, on import."""
+"""Modules that a fork server may import for its workers. On import, none computes, opens a device or makes an id."""

@@ -24,7 +24,7 @@ from skate._worker.engine import WorkerEngine
 from skate._worker.runner import Runner
 
 _Handover = tuple[Setup, WorkerDescriptors, str | None]
-_PACKAGES = {name.partition(".")[0] for name in PRELOADABLE} - {"asyncio", "skate"}
+_PACKAGES = {name.partition(".")[0] for name in PRELOADABLE} - {"asyncio", "skate"} | {"gymnasium", "starlette"}
 
 
 def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> NoReturn:

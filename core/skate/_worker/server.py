@@ -1,7 +1,7 @@
 """The fork server: the parent of workers. It only imports and forks, and must never have a second thread.
 
-Its arguments are its node's socket and process id, then the modules to import. When its node has gone, for whatever
-reason, it ends every process below it.
+Its arguments are its node's socket and process id. To have more modules, it forks a copy of itself that imports them
+while it goes on serving. When its node has gone, for whatever reason, it ends every process below it.
 """
 
 from __future__ import annotations
@@ -15,11 +15,14 @@ import signal
 import socket
 import sys
 from collections import deque
+from typing import NamedTuple
 
 from skate import _processes
 from skate._wire.framing import READ_BYTES, Decoder, frame
 from skate._wire.launch import (
     PRELOADABLE,
+    Branch,
+    Branched,
     Exited,
     Serving,
     Spawn,
@@ -40,20 +43,33 @@ _MOST_DESCRIPTORS = 253
 _STACK_CHARS = 20_000
 
 
+class NewServer(NamedTuple):
+    connection: socket.socket
+    modules: list[str]
+
+
+class NewWorker(NamedTuple):
+    spawn: Spawn
+    descriptors: WorkerDescriptors
+    server: int
+
+
 def main() -> None:
-    connection = socket.socket(fileno=int(sys.argv[1]))
-    os.umask(0o077)
-    _processes.adopt_orphans()
-    _processes.die_with(int(sys.argv[2]))
-    gc.disable()  # importing makes little garbage, and looking for it takes a third of the time
-    _preload(sys.argv[3:])
-    _processes.outlive_parent()
+    descriptor, node = map(int, sys.argv[1:])
     del sys.argv[1:]
-    gc.freeze()  # or the collector would touch, and so copy, every page in each child
-    gc.enable()
-    server = os.getpid()
-    if (born := Server(connection).serve()) is not None:
-        birth.become_worker(*born, server)
+    os.umask(0o077)
+    role: NewServer | NewWorker | None = NewServer(socket.socket(fileno=descriptor), [])
+    while isinstance(role, NewServer):
+        _processes.adopt_orphans()
+        _processes.die_with(node)
+        gc.disable()  # importing makes little garbage, and looking for it takes a third of the time
+        _preload(role.modules)
+        _processes.outlive_parent()
+        gc.freeze()  # or the collector would touch, and so copy, every page in each child
+        gc.enable()
+        role = Server(role.connection).serve()
+    if role is not None:
+        birth.become_worker(*role)
     os._exit(0)
 
 
@@ -65,7 +81,8 @@ def _preload(modules: list[str]) -> None:
     os.environ.clear()
     os.environ.update(original)
     if modules and sys.platform == "linux" and len(os.listdir("/proc/self/task")) > 1:
-        sys.exit(f"Importing {modules} started a thread, so workers will import them themselves.")
+        print(f"Importing {modules} started a thread, so workers will import them themselves.", file=sys.stderr)
+        os._exit(1)  # `sys.exit` would wait for the thread
 
 
 class Server:
@@ -77,7 +94,7 @@ class Server:
         self._descriptors: deque[int] = deque()
         self._woken, self._waker = socket.socketpair()
 
-    def serve(self) -> tuple[Spawn, WorkerDescriptors] | None:
+    def serve(self) -> NewServer | NewWorker | None:
         """Return in each child with what it is to become, and in the server when its node has gone."""
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -101,15 +118,15 @@ class Server:
                     for message in decoder.feed(chunk):
                         if isinstance(message, Stop):
                             self._stop(message.worker)
-                        elif (own := self._fork(message)) is not None:
-                            return message, own
+                        elif role := self._fork(message) if isinstance(message, Spawn) else self._branch(message):
+                            return role
         for worker in self._pids:
             self._stop(worker)
         _processes.kill_strays()
         return None
 
-    def _fork(self, spawn: Spawn) -> WorkerDescriptors | None:
-        worker = spawn.setup.welcome.client
+    def _fork(self, spawn: Spawn) -> NewWorker | None:
+        worker, server = spawn.setup.welcome.client, os.getpid()
         descriptors = WorkerDescriptors(*(self._descriptors.popleft() for _ in WorkerDescriptors._fields))
         try:
             pid = os.fork()
@@ -118,13 +135,23 @@ class Server:
         else:
             if pid == 0:
                 self._leave()
-                return descriptors
+                return NewWorker(spawn, descriptors, server)
             self._workers[pid], self._pids[worker] = worker, pid
             self._crash_files[pid] = crash_file(spawn.setup.welcome.session_dir, worker)
             self._tell(Spawned(worker, pid))
         for descriptor in descriptors:
             os.close(descriptor)
         return None
+
+    def _branch(self, branch: Branch) -> NewServer | None:
+        connection = socket.socket(fileno=self._descriptors.popleft())
+        if not _processes.fork_sibling():
+            connection.close()
+            return None
+        self._leave()
+        with contextlib.suppress(ConnectionError):  # the node has gone, and this will follow it
+            connection.sendall(frame([Branched(os.getpid())]))
+        return NewServer(connection, branch.modules)
 
     def _leave(self) -> None:
         signal.set_wakeup_fd(-1)

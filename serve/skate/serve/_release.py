@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import inspect
 import itertools
@@ -23,8 +24,14 @@ from skate.serve._records import Plan, Release
 from skate.serve.handle import DeploymentHandle
 from skate.serve.schema import LoggingConfig
 
-_THIS_PROCESS = uuid.uuid4().hex
-"""Part of a digest, since a pickle does not show whether the modules that it names have changed between programs."""
+
+@functools.cache
+def _this_process() -> str:
+    """Part of a digest, since a pickle does not show whether the modules that it names have changed between programs.
+
+    It is made on first use, because workers are forked with this module imported.
+    """
+    return uuid.uuid4().hex
 
 
 class Draft:
@@ -96,7 +103,7 @@ class Draft:
             raise ValueError(f"{name} has a user_config, so it must be a class with a method reconfigure(config).")
         actor_options = options.actor_options
         self._definitions[name], self._environments[name] = definition, actor_options.pop("runtime_env", None)
-        code = options.version or self._origin or _THIS_PROCESS + hashlib.sha256(definition).hexdigest()
+        code = options.version or self._origin or _this_process() + hashlib.sha256(definition).hexdigest()
         self._plans[name] = Plan(
             name=name,
             version=uuid.uuid4().hex,

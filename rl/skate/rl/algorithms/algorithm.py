@@ -95,7 +95,8 @@ class Algorithm(tune.Trainable):
         if config.num_env_runners or config.evaluation_num_env_runners or config.num_learners:
             skate.get_runtime_context()  # starts a cluster if need be
             check_room(config)
-            skate.util.preload("numpy", "torch" if config.num_learners else "torch.nn")  # only DDP needs the compiler
+            # Only DDP needs torch's compiler.
+            skate.util.preload("skate.rl", "torch" if config.num_learners else "torch.nn")
         if config.seed is not None:
             _seeds.seed_globals(self._stream(Purpose.DRIVER))
         self.env_runner_group = self._start_runners(config, Purpose.SAMPLING)
