@@ -97,7 +97,9 @@ def test_no_server_is_warmed_for_a_module_that_another_brought_along(tmp_path):
 # Each import of these stand-ins leaves a line.
 NOTED = "open({log!r}, 'a').write(__name__ + '\\n')"
 
-EARLY_WORKER = """
+EARLY_WORKER = (
+    SERVERS
+    + """
 import os, sys, time
 import skate
 
@@ -116,12 +118,13 @@ def warmed(*modules):
         pass
     return seen[1]
 """
+)
 
 
 def run_with_stand_ins(tmp_path, program, **extra):
     for name in ("pandas", "sklearn"):
         (tmp_path / f"{name}.py").write_text(NOTED.format(log=str(tmp_path / "imports")) + "\n" + extra.get(name, ""))
-    run_script(tmp_path, SERVERS + EARLY_WORKER + program, timeout=60, env={"PYTHONPATH": str(tmp_path)})
+    run_script(tmp_path, program, timeout=60, env={"PYTHONPATH": str(tmp_path)})
     return (tmp_path / "imports").read_text().split()
 
 
@@ -135,7 +138,7 @@ while servers() != {latest}:
     time.sleep(0.02)
 assert skate.get(look.remote()) == ({"pandas", "sklearn"}, latest)
 """
-    assert run_with_stand_ins(tmp_path, program) == ["pandas", "sklearn"]
+    assert run_with_stand_ins(tmp_path, EARLY_WORKER + program) == ["pandas", "sklearn"]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +151,7 @@ assert not skate.get([look.remote() for _ in range(4)])[-1][0]
 latest = warmed("sklearn")
 assert skate.get(look.remote()) == ({"sklearn"}, latest)
 """
-    assert run_with_stand_ins(tmp_path, program, pandas=fault) == ["pandas", "sklearn"]
+    assert run_with_stand_ins(tmp_path, EARLY_WORKER + program, pandas=fault) == ["pandas", "sklearn"]
 
 
 def test_a_server_that_has_been_copied_still_ends_what_its_workers_leave(tmp_path):
@@ -161,4 +164,30 @@ while psutil.pid_exists(stray):
     time.sleep(0.02)
 assert skate.get(other.server.remote()) == original
 """
-    run_with_stand_ins(tmp_path, program)
+    run_with_stand_ins(tmp_path, EARLY_WORKER + program)
+
+
+ELSEWHERE = """
+import sys
+import skate
+from skate.cluster_utils import Cluster
+
+@skate.remote(num_cpus=1)
+class Looker:
+    def look(self):
+        return {"pandas", "sklearn"} & sys.modules.keys()
+
+with Cluster(initialize_head=True, head_node_args={"num_cpus": 0}) as nodes:
+    nodes.add_node(num_cpus=3)
+    nodes.add_node(num_cpus=0)
+    skate.init(nodes.address)
+    lookers = []
+    for name in ("pandas", "sklearn"):
+        skate.util.preload(name)
+        lookers.append(Looker.remote())
+        assert name in skate.get(lookers[-1].look.remote())
+"""
+
+
+def test_a_preload_reaches_the_nodes_that_start_the_jobs_workers_and_no_others(tmp_path):
+    assert run_with_stand_ins(tmp_path, ELSEWHERE) == ["pandas", "sklearn"]

@@ -35,6 +35,8 @@ class Job:
         self.warn = warn
         self.held: set[bytes] = set()
         self.log_levels: dict[str, int] = {}
+        self.preloads: frozenset[str] = frozenset()
+        """What a fork server is to import before it forks one of the job's workers."""
         self.is_over = False
 
 

@@ -19,7 +19,7 @@ from skate._node.loop import Link, Loop, TaskChannel
 from skate._node.server_process import ServerProcess
 from skate._node.servers import Server, Servers
 from skate._wire.launch import Exited, Setup, Spawn, Spawned, Stop, WorkerDescriptors
-from skate._wire.messages import Exit, Imported, LogLevels, ToNode
+from skate._wire.messages import Exit, LogLevels, ToNode
 
 _GRACE_S = 5.0
 _FORK_PATIENCE_S = 30.0
@@ -74,15 +74,18 @@ class ProcessLauncher:
         self._kill_at: dict[bytes, float] = {}
         self._may_fork = sys.platform == "linux" and os.environ.get("SKATE_START_METHOD") != "exec"
 
-    def on_imported(self, client: Client, imported: Imported) -> None:
+    def on_imported(self, client: Client, modules: list[str]) -> None:
         """What a fresh interpreter has imported says nothing of what forked workers will need."""
-        is_fresh = isinstance(client, Worker) and _needs_exec(client.flavor)
-        if self._may_fork and imported.are_awaited:
-            self.servers.preload(imported.modules)
-        elif self._may_fork and not is_fresh:
-            self.servers.want(imported.modules)
+        if self._may_fork and not (isinstance(client, Worker) and _needs_exec(client.flavor)):
+            self.servers.want(modules)
+
+    def preload_for(self, job: Job) -> None:
+        if self._may_fork:
+            self.servers.preload(job.preloads)
 
     def start(self, flavor: Flavor) -> Worker:
+        if not _needs_exec(flavor):
+            self.preload_for(flavor.job)
         link, channel = Link(self._loop), TaskChannel(self._loop)
         worker = Worker(self._node.next_client_id(), flavor, link, channel)
         channel.put(LogLevels(flavor.job.log_levels))

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from skate._node import machine, pressure
 from skate._node.clients import Client, Flavor, Job, Worker
@@ -71,9 +71,9 @@ class Node:
         self.core.tasks.history.clock = time.monotonic
         self._drivers_here: set[Client] = set()
         self._meters = Meters()
-        self._handlers = self.core.handlers | {
+        self._handlers: dict[type, Callable[[Any, Any], object]] = self.core.handlers | {
             m.Ask: self._questions.on_ask,
-            m.Imported: lambda client, imported: self._launcher.on_imported(client, imported),
+            m.Imported: self._on_imported,
             m.LogLevels: self._on_log_levels,
             m.Measured: self._meters.on_measured,
             m.Probed: lambda client, probed: self._observers.probes.on_probed(client, probed),
@@ -236,6 +236,14 @@ class Node:
             config.address,
             self._head,
         )
+
+    def _on_imported(self, client: Client, imported: m.Imported) -> None:
+        if not imported.are_awaited:
+            self._launcher.on_imported(client, imported.modules)
+            return
+        client.job.preloads |= set(imported.modules)
+        if self._pool.total.get("CPU"):  # otherwise the workers will probably be elsewhere
+            self._launcher.preload_for(client.job)
 
     def _on_log_levels(self, client: Client, levels: m.LogLevels) -> None:
         self.set_log_levels(client.job, levels.levels)

@@ -6,7 +6,7 @@ import contextlib
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from skate._node.loop import Link, Loop
@@ -47,14 +47,16 @@ class Servers:
             self._serving = self._adopt(*launch_server())
         return self._serving
 
-    def want(self, modules: list[str]) -> None:
+    def want(self, modules: Iterable[str]) -> None:
         if new := set(modules) & set(PRELOADABLE) - self._wanted:
             self._wanted |= new
             self._wanted_at = time.monotonic()
 
-    def preload(self, modules: list[str]) -> None:
+    def preload(self, modules: frozenset[str]) -> None:
+        if modules <= self._awaited:
+            return
         self.want(modules)
-        self._awaited |= set(modules)
+        self._awaited |= modules
         self._waits_until = time.monotonic() + _PRELOAD_PATIENCE_S
         if self.is_preloading():
             self._warm()

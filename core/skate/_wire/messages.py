@@ -250,7 +250,7 @@ class Imported(Message):
 
     modules: list[str]
     are_awaited: bool = False
-    """Whether new workers should wait until they can."""
+    """Whether its job's new workers, on any node, should wait until they can."""
 
 
 class LogLevels(Message):

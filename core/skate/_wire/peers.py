@@ -229,6 +229,7 @@ class JobSeen(Message):
     job: str
     config: JobConfig
     log_levels: dict[str, int]
+    preloads: frozenset[str]
 
 
 class Attending(Message):

@@ -81,8 +81,8 @@ class WorkerGroup:
         self.stop()
 
     def _start(self, scaling: ScalingConfig, context: TrainContext, runtime_env: Mapping[str, Any] | None) -> None:
-        # Ranks that are forked on this node can share one import. A GPU or an environment may mean a fresh process.
-        if not (scaling.use_gpu or runtime_env) and len(skate.nodes()) == 1:
+        # Ranks that are forked on one node can share one import. A GPU or an environment may mean a fresh process.
+        if not (scaling.use_gpu or runtime_env):
             skate.util.preload("skate.train", self._backend.package)
         actor: Any = skate.remote(concurrency_groups={"driver": 2})(TrainWorker)
         for options in self._held.enter_context(reserve(scaling)):

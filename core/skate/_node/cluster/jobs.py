@@ -27,7 +27,8 @@ class Site(Protocol):
 @dataclass
 class Part:
     job: Job
-    told: set[Peer] = field(default_factory=set)
+    told: dict[Peer, frozenset[str]] = field(default_factory=dict)
+    """The job's preloads, as each peer last heard them."""
     attendees: set[Peer] = field(default_factory=set)
 
 
@@ -39,7 +40,7 @@ class Jobs:
         self.parts: dict[str, Part] = {}
 
     def add(self, job: Job) -> None:
-        self.parts[job.id] = Part(job, {self._peers.me})
+        self.parts[job.id] = Part(job)
 
     def get(self, id: str) -> Job:
         return part.job if (part := self.parts.get(id)) is not None else self._over
@@ -49,9 +50,11 @@ class Jobs:
 
     def introduce(self, peer: Peer, job: Job) -> None:
         """This comes before any other message that names the job."""
-        if (part := self.parts.get(job.id)) is not None and peer not in part.told and not job.is_over:
-            part.told.add(peer)
-            peer.put(p.JobSeen(job.id, job.config, job.log_levels))
+        if (part := self.parts.get(job.id)) is None or part.told.get(peer) == job.preloads:
+            return
+        if peer is not self._peers.me and not job.is_over:
+            part.told[peer] = job.preloads
+            peer.put(p.JobSeen(job.id, job.config, job.log_levels, job.preloads))
 
     def on_seen(self, peer: Peer, seen: p.JobSeen) -> None:
         origin = self.origin(seen.job)
@@ -60,6 +63,8 @@ class Jobs:
             job.log_levels = seen.log_levels
             self.add(job)
             origin.put(p.Attending(job.id))
+        if (part := self.parts.get(seen.job)) is not None:
+            part.job.preloads |= seen.preloads
 
     def on_attending(self, peer: Peer, attending: p.Attending) -> None:
         if (job := self.get(attending.job)).is_over:
@@ -98,7 +103,7 @@ class Jobs:
 
     def on_death(self, dead: Peer) -> None:
         for id, part in list(self.parts.items()):
-            part.told.discard(dead)
+            part.told.pop(dead, None)
             self.on_cleared(dead, id)
             if not self.origin(id).is_alive:
                 self.end(id)
