@@ -211,3 +211,37 @@ def test_workers_that_are_forked_with_serve_do_not_pass_for_one_program(tmp_path
         assert seen[0] != seen[1]
     """
     run_script(tmp_path, program, timeout=60)
+
+
+def test_a_worker_has_the_variables_that_a_package_sets_just_when_it_has_the_package(tmp_path):
+    program = """
+warmed("sklearn")
+
+@skate.remote(max_calls=1)
+def read():
+    return "sklearn" in sys.modules, os.getenv("SET"), os.getenv("JE_ARROW_MALLOC_CONF")
+
+assert skate.get(read.remote()) == (True, "on import", None)
+assert skate.get(read.options(runtime_env={"env_vars": {"TZ": "UTC"}}).remote()) == (False, None, None)
+assert skate.get(read.options(runtime_env={"env_vars": {"SET": "mine"}}).remote()) == (True, "mine", None)
+"""
+    run_with_stand_ins(tmp_path, EARLY_WORKER + program, sklearn="import os; os.environ.setdefault('SET', 'on import')")
+
+
+@pytest.mark.torch
+def test_a_workers_variables_hold_though_preloaded_packages_read_them_on_import(tmp_path):
+    program = f"""
+        import sys, tempfile
+        import skate
+
+        def reading(name, value, read):
+            return skate.get(skate.remote(read).options(runtime_env={{"env_vars": {{name: value}}}}).remote())
+
+        skate.init(num_cpus=2, num_gpus=0)
+        skate.util.preload("torch", "sklearn")
+        while not skate.get(skate.remote(max_calls=1)(lambda: "sklearn" in sys.modules).remote()):
+            pass
+        assert reading("TMPDIR", {str(tmp_path)!r}, lambda: tempfile.gettempdir()) == {str(tmp_path)!r}
+        assert reading("JOBLIB_MULTIPROCESSING", "0", lambda: __import__("joblib").effective_n_jobs(2)) == 1
+    """
+    run_script(tmp_path, program, timeout=120)

@@ -26,9 +26,11 @@ _FORK_PATIENCE_S = 30.0
 _SPAWNS_IN_FLIGHT = 16
 
 _READ_AT_IMPORT = (
-    *("PYTHON", "LD_", "DYLD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "TZ"),
+    *("PYTHON", "LD_", "DYLD_", "GLIBC_", "MALLOC_", "LANG", "LC_", "TZ", "TMP", "TEMP", "HOME", "SSL_CERT_"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "BLIS_", "NPY_", "NUMPY_", "NUMEXPR_", "SCIPY_", "SKLEARN_"),
     *("PANDAS_", "ARROW_", "JE_ARROW_", "TORCH", "PYTORCH_", "ATEN_", "ONEDNN_", "DNNL_", "CUDA_"),
+    *("PYARROW_", "FSSPEC_", "JOBLIB_", "LOKY_", "PATSY_", "SM_FORMULA_", "WRAPT_", "SYMPY_", "MPMATH_"),
+    *("KINETO_", "FX_", "AOT", "INDUCTOR_", "CUTLASS_", "CXX"),
 )
 """Variables that the interpreter or a preloaded module has read by the time of a fork."""
 

@@ -27,7 +27,7 @@ _Handover = tuple[Setup, WorkerDescriptors, str | None]
 _PACKAGES = {name.partition(".")[0] for name in PRELOADABLE} - {"asyncio", "skate"} | {"gymnasium", "starlette"}
 
 
-def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> NoReturn:
+def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int, set_on_import: dict[str, str]) -> NoReturn:
     setup = spawn.setup
     os.setpgid(0, 0)
     _processes.die_with(server)
@@ -38,7 +38,7 @@ def become_worker(spawn: Spawn, descriptors: WorkerDescriptors, server: int) -> 
     _set_variables(setup)
     _enter_folder(setup)
     if not (spawn.by_exec or _has_the_wrong_copy(setup)):
-        _adjust_preloaded()
+        _adjust_preloaded(set_on_import)
         _serve(setup, descriptors, None)
     python, problem = sys.executable, None
     if setup.env.pip:
@@ -94,8 +94,10 @@ def _has_the_wrong_copy(setup: Setup) -> bool:
     return False
 
 
-def _adjust_preloaded() -> None:
-    """Modules that the server imported have its random state, and one thread."""
+def _adjust_preloaded(set_on_import: dict[str, str]) -> None:
+    """Modules that the server imported have its random state and one thread, and lack the variables that they set."""
+    for name, text in set_on_import.items():
+        os.environ.setdefault(name, text)
     modules = sys.modules
     if "numpy.random" in modules:
         modules["numpy.random"].seed()

@@ -59,30 +59,34 @@ def main() -> None:
     del sys.argv[1:]
     os.umask(0o077)
     role: NewServer | NewWorker | None = NewServer(socket.socket(fileno=descriptor), [])
+    set_on_import: dict[str, str] = {}
     while isinstance(role, NewServer):
         _processes.adopt_orphans()
         _processes.die_with(node)
         gc.disable()  # importing makes little garbage, and looking for it takes a third of the time
-        _preload(role.modules)
+        set_on_import |= _preload(role.modules)
         _processes.outlive_parent()
         gc.freeze()  # or the collector would touch, and so copy, every page in each child
         gc.enable()
         role = Server(role.connection).serve()
     if role is not None:
-        birth.become_worker(*role)
+        birth.become_worker(*role, set_on_import)
     os._exit(0)
 
 
-def _preload(modules: list[str]) -> None:
+def _preload(modules: list[str]) -> dict[str, str]:
+    """Return the variables that the modules set. A worker that starts afresh must not inherit them."""
     original = dict(os.environ)
     os.environ.update(_WHILE_IMPORTING)
     for name in modules:
         importlib.import_module(name)
+    added = {name: os.environ[name] for name in os.environ.keys() - original.keys() - _WHILE_IMPORTING.keys()}
     os.environ.clear()
     os.environ.update(original)
     if modules and sys.platform == "linux" and len(os.listdir("/proc/self/task")) > 1:
         print(f"Importing {modules} started a thread, so workers will import them themselves.", file=sys.stderr)
         os._exit(1)  # `sys.exit` would wait for the thread
+    return added
 
 
 class Server:
