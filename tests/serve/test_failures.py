@@ -1,9 +1,11 @@
 """Replicas, proxies and controllers that die or hang."""
 
 import concurrent.futures
+import gc
 import hashlib
 import os
 import signal
+import socket
 import stat
 import time
 from pathlib import Path
@@ -252,13 +254,34 @@ def test_an_update_survives_its_controller(url, notes, later):
     until(lambda: is_gone(born(notes)))
 
 
+def folder_of(replica):
+    (folder,) = {Path(one.path).parent for one in replica.memory_maps() if one.path.endswith("/load")}
+    return folder
+
+
+def test_a_replica_that_collects_garbage_before_its_first_caller_still_listens(url, notes):
+    @serve.deployment(health_check_period_s=0.01)
+    class Tidy:
+        def __init__(self):
+            notes.add("born")
+
+        def check_health(self):
+            gc.collect()
+            notes.add("collected")
+
+    serve.run(Tidy.bind(), route_prefix=None)
+    notes.wait("collected", 3)
+    with socket.socket(socket.AF_UNIX) as caller:
+        assert caller.connect_ex(str(folder_of(psutil.Process(born(notes))) / "socket")) == 0
+
+
 def test_only_the_proxy_has_a_port_and_sockets_are_the_owners_alone(url, notes):
     serve.run(Worker.bind(notes))
     replica = psutil.Process(born(notes))
     assert replica.net_connections("inet") == []
     listening = [one for one in psutil.Process(pid_of("proxy")).net_connections() if one.status == psutil.CONN_LISTEN]
     assert [one.laddr.ip for one in listening] == ["127.0.0.1"]
-    (folder,) = {Path(one.path).parent for one in replica.memory_maps() if one.path.endswith("/load")}
+    folder = folder_of(replica)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert (folder / "socket").is_socket()
     serve.delete("default")

@@ -49,7 +49,7 @@ class Life:
         if failure := failure or await self.configure(self._settings) or await self._check_health():
             return failure
         self._folder = tempfile.mkdtemp(prefix="serve-", dir=skate.init(ignore_reinit_error=True)["session_dir"])
-        await links.listen(self.intake, self._folder)
+        self._server = await links.listen(self.intake, self._folder)
         self._checking = spawn(self._keep_checking())
         return Address(self._replica, skate.get_runtime_context().get_node_id(), self._folder)
 

@@ -70,9 +70,11 @@ class ActorEnd:
             self._news.notify()
 
 
-async def listen(intake: Intake, folder: str) -> None:
+async def listen(intake: Intake, folder: str) -> asyncio.Server:
+    """Keep the server. Under uvloop only its connections do, and it closes when it is collected."""
     intake.load = wire.shared_counter(f"{folder}/{wire.LOAD_FILE}", create=True)
     listener = socket.socket(socket.AF_UNIX)
     with wire.socket_path(folder) as path:
         listener.bind(path)
-    await asyncio.get_running_loop().create_unix_server(lambda: SocketEnd(intake, folder), sock=listener, backlog=1024)
+    loop = asyncio.get_running_loop()
+    return await loop.create_unix_server(lambda: SocketEnd(intake, folder), sock=listener, backlog=1024)
