@@ -8,7 +8,7 @@ from jupyter_client.manager import KernelManager
 
 from support import is_gone, run_script, until
 
-# Blank lines end each block, as a REPL needs.
+# Blank lines end each block, as a REPL needs. The task's output could come between the arguments of a `print`.
 PROGRAM = """
 import skate
 print("top level")
@@ -28,7 +28,7 @@ class Keeper:
         return point
 
 point = skate.get(Keeper.remote().keep.remote(shift.remote(Point(1))))
-print("result", point.x, type(point) is Point)
+print(f"result {point.x} {type(point) is Point}")
 """
 
 
