@@ -27,7 +27,7 @@ from skate._node.server_process import ServerProcess
 from skate._node.store import Store
 from skate._wire import ids
 from skate._wire import messages as m
-from skate._wire.launch import JobConfig, NodeConfig, Setup, Welcome
+from skate._wire.launch import JobConfig, NodeConfig, Setup, Welcome, scratch_folder
 
 if TYPE_CHECKING:
     from skate._node.observing.observers import Observers
@@ -171,7 +171,8 @@ class Node:
             self.loop.flush()
             self.loop.poll(remaining)
         launcher.servers.shutdown()
-        shutil.rmtree(f"{self.config.session_dir}/packages", ignore_errors=True)
+        for folder in (f"{self.config.session_dir}/packages", scratch_folder(self.config.session_dir)):
+            shutil.rmtree(folder, ignore_errors=True)
         for relay in self.relays.values():
             relay.close()
         deadline = time.monotonic() + _LAST_OUTPUT_S

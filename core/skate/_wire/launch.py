@@ -88,6 +88,11 @@ def package_folder(session_dir: str, job: str, package: str = "") -> str:
     return f"{session_dir}/packages/{job}/{package}".rstrip("/")
 
 
+def scratch_folder(session_dir: str, worker: bytes = b"") -> str:
+    """Where the libraries put a worker's temporary files. Whoever needs it makes it."""
+    return f"{session_dir}/scratch/{worker.hex()}"
+
+
 def crash_file(session_dir: str, worker: bytes) -> str:
     """Where a worker writes its stack as it crashes, or when it is sent `STACK_SIGNAL`."""
     return f"{session_dir}/logs/crash-{worker.hex()}"

@@ -18,7 +18,16 @@ from typing import NoReturn
 import msgspec
 
 from skate import _processes, _session
-from skate._wire.launch import PRELOADABLE, STACK_SIGNAL, Setup, Spawn, WorkerDescriptors, crash_file, package_folder
+from skate._wire.launch import (
+    PRELOADABLE,
+    STACK_SIGNAL,
+    Setup,
+    Spawn,
+    WorkerDescriptors,
+    crash_file,
+    package_folder,
+    scratch_folder,
+)
 from skate._worker import output, virtualenvs
 from skate._worker.engine import WorkerEngine
 from skate._worker.runner import Runner
@@ -63,6 +72,9 @@ def main() -> NoReturn:
 def _set_variables(setup: Setup) -> None:
     environ = os.environ
     environ.setdefault("OMP_NUM_THREADS", str(setup.threads))
+    environ["_SKATE_SCRATCH_DIR"] = (
+        "" if "TMPDIR" in dict(setup.env.env_vars) else scratch_folder(setup.welcome.session_dir, setup.welcome.client)
+    )
     environ.update({name: _expand(text) for name, text in setup.env.env_vars})
     if setup.gpus is None or environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "0") not in ("", "0"):
         return

@@ -11,6 +11,7 @@ import gc
 import importlib
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -31,6 +32,7 @@ from skate._wire.launch import (
     ToServer,
     WorkerDescriptors,
     crash_file,
+    scratch_folder,
 )
 from skate._worker import birth
 
@@ -94,7 +96,7 @@ class Server:
         self._connection = connection
         self._workers: dict[int, bytes] = {}
         self._pids: dict[bytes, int] = {}
-        self._crash_files: dict[int, str] = {}
+        self._session_dir = ""
         self._descriptors: deque[int] = deque()
         self._woken, self._waker = socket.socketpair()
 
@@ -141,7 +143,7 @@ class Server:
                 self._leave()
                 return NewWorker(spawn, descriptors, server)
             self._workers[pid], self._pids[worker] = worker, pid
-            self._crash_files[pid] = crash_file(spawn.setup.welcome.session_dir, worker)
+            self._session_dir = spawn.setup.welcome.session_dir
             self._tell(Spawned(worker, pid))
         for descriptor in descriptors:
             os.close(descriptor)
@@ -179,9 +181,11 @@ class Server:
                     del self._pids[worker]
                     _processes.kill_group(pid)
                     how = _processes.describe_exit(os.waitstatus_to_exitcode(status))
-                    ended.append(Exited(worker, f"{how}.", _take_text(self._crash_files.pop(pid))))
+                    ended.append(Exited(worker, f"{how}.", _take_text(crash_file(self._session_dir, worker))))
         _processes.kill_strays(self._workers)
         self._tell(*ended)
+        for exited in ended:
+            shutil.rmtree(scratch_folder(self._session_dir, exited.worker), ignore_errors=True)
 
     def _tell(self, *messages: object) -> None:
         self._connection.sendall(frame(messages))

@@ -22,6 +22,7 @@ import torch
 
 import skate
 from skate import train
+from skate._common.scratch import scratch_dir
 from skate.exceptions import RayActorError, RayError, RayTaskError
 from skate.rl._learner import Learner, Update
 from skate.rl._placement import device_for, learner_bundle
@@ -118,7 +119,7 @@ def _close(desk: Any) -> None:
 def _fit(loop_config: dict[str, Any], outcome: concurrent.futures.Future[None]) -> None:
     config = loop_config["config"]
     try:
-        with tempfile.TemporaryDirectory(prefix="learners-") as folder:
+        with tempfile.TemporaryDirectory(prefix="learners-", dir=scratch_dir()) as folder:
             bundle = {"CPU": 0} | learner_bundle(config)
             TorchTrainer(
                 _learn,

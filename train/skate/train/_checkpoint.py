@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from skate._common.checks import check_type
+from skate._common.scratch import scratch_dir
 from skate.train._storage import Folder
 
 METADATA_FILE = ".metadata.json"
@@ -67,7 +68,7 @@ class Checkpoint:
         if self._folder.is_local:
             yield self.path
         else:
-            with tempfile.TemporaryDirectory(prefix="checkpoint-") as copy:
+            with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=scratch_dir()) as copy:
                 yield self.to_directory(copy)
 
     def get_metadata(self) -> dict[str, Any]:
@@ -106,7 +107,7 @@ class _InMemory(Checkpoint):
     """Has a temporary folder for as long as it lives, and takes its contents along when it is pickled."""
 
     def __init__(self, pickled: bytes, metadata: Mapping[str, Any] | None = None) -> None:
-        super().__init__(tempfile.mkdtemp(prefix="checkpoint-"))
+        super().__init__(tempfile.mkdtemp(prefix="checkpoint-", dir=scratch_dir()))
         weakref.finalize(self, _delete_in, os.getpid(), self.path)
         self._folder.write_in_place(DICT_FILE, [pickled])
         if metadata:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import skate
+from skate._common.scratch import scratch_dir
 from skate.train._backend import Backend
 from skate.train._checkpoint import Checkpoint, folder_of
 from skate.train._delivery import Inbox, Parcel
@@ -178,7 +179,7 @@ class RankSession(Session):
             return stored
         if self._copy is None:
             parcel: Parcel = self._ask(CheckpointWanted())
-            self._scratch.append(tempfile.mkdtemp(prefix="checkpoint-"))
+            self._scratch.append(tempfile.mkdtemp(prefix="checkpoint-", dir=scratch_dir()))
             self._copy = parcel.unpack(Folder.at(self._scratch[-1]))
         return self._copy
 

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from skate._common.scratch import scratch_dir
 from skate.train import Checkpoint, _session, get_context
 from skate.train._metrics import plain
 from skate.tune._function import FunctionSession, as_metrics
@@ -28,7 +29,7 @@ def report(metrics: Any = None, *, checkpoint: Checkpoint | None = None, **named
 @contextlib.contextmanager
 def checkpoint_dir(step: int | None = None) -> Iterator[str]:
     """The older way to make a checkpoint: write into this folder, and it goes with the next report."""
-    folder = tempfile.mkdtemp(prefix="checkpoint-")
+    folder = tempfile.mkdtemp(prefix="checkpoint-", dir=scratch_dir())
     try:
         yield folder
         if isinstance(session := _session.current(), FunctionSession):

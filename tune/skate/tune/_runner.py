@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from skate._common.scratch import scratch_dir
 from skate.train import Checkpoint, _session
 from skate.tune import registry
 from skate.tune._function import FunctionSession
@@ -97,7 +98,7 @@ class _ClassSession(_session.Session):
         return Step(result, self.save() if is_due or result.get("should_checkpoint") else None)
 
     def save(self) -> Saved:
-        with _session.activate(self), tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+        with _session.activate(self), tempfile.TemporaryDirectory(prefix="checkpoint-", dir=scratch_dir()) as folder:
             self._instance.save(folder)
             return self._workspace.send(Checkpoint(folder))
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from skate._common.scratch import scratch_dir
 from skate.train import Checkpoint
 from skate.train._checkpoint import checkpoint_in, checkpoint_name
 from skate.train._delivery import Inbox, Parcel
@@ -57,7 +58,9 @@ class Workspace:
                 self._logs_to_send = [] if is_in_storage else list(set(surroundings.log_files))
 
     def temporary_folder(self) -> str:
-        return self._undo.enter_context(tempfile.TemporaryDirectory(prefix="trial-", ignore_cleanup_errors=True))
+        return self._undo.enter_context(
+            tempfile.TemporaryDirectory(prefix="trial-", dir=scratch_dir(), ignore_cleanup_errors=True)
+        )
 
     def _enter(self, changes_folder: bool) -> None:
         here = os.environ["TUNE_ORIG_WORKING_DIR"] = os.getcwd()

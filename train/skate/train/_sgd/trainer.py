@@ -15,6 +15,7 @@ from typing import Any
 import skate
 from skate._common.checks import check_choice, check_count, check_type, unsupported
 from skate._common.packages import require
+from skate._common.scratch import scratch_dir
 from skate.exceptions import RayTaskError
 from skate.train import _session
 from skate.train._checkpoint import Checkpoint
@@ -187,7 +188,7 @@ class TorchTrainer:
                 self.load(os.path.join(folder, _STATE_FILE))
         for iteration in itertools.count(done):
             metrics = step(self, {"iteration": iteration})
-            with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+            with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=scratch_dir()) as folder:
                 self.save(os.path.join(folder, _STATE_FILE))
                 checkpoint = Checkpoint.from_directory(folder)
                 checkpoint.set_metadata({"iterations": iteration + 1})

@@ -9,6 +9,7 @@ from typing import Any
 
 from skate._common.checks import check_type
 from skate._common.packages import require
+from skate._common.scratch import scratch_dir
 from skate.train._checkpoint import Checkpoint
 from skate.train._session import report
 from skate.train.collective import barrier
@@ -28,7 +29,7 @@ class RayTrainReportCallback(transformers.TrainerCallback):  # type: ignore[misc
         metrics = {name: value for entry in state.log_history for name, value in entry.items()}
         saved = os.path.abspath(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
         barrier()  # ranks on one disk write to the same folder
-        with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+        with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=scratch_dir()) as folder:
             if os.path.isdir(saved):
                 os.symlink(saved, os.path.join(folder, self.CHECKPOINT_NAME))
             report(metrics | {"epoch": state.epoch, "step": state.global_step}, Checkpoint.from_directory(folder))

@@ -11,6 +11,7 @@ from typing import Any
 
 from skate._common.checks import check_choice
 from skate._common.packages import require
+from skate._common.scratch import scratch_dir
 from skate.train import Checkpoint, report
 
 __all__ = ["TuneReportCallback", "TuneReportCheckpointCallback"]
@@ -56,7 +57,7 @@ class TuneReportCheckpointCallback(*_BASES):  # type: ignore[misc]
         if not self._saves:
             report(metrics)
             return
-        with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+        with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=scratch_dir()) as folder:
             trainer.save_checkpoint(os.path.join(folder, self._filename))
             report(metrics, Checkpoint(folder))
 
