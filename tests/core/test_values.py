@@ -162,3 +162,14 @@ def test_slice_is_stored_without_the_rest(make):
     ref = skate.put(make()[:100_000])
     assert until(stored_bytes) < 2 * MiB
     assert len(skate.get(ref)) == 100_000
+
+
+@pytest.mark.not_on_ray("the layout is Ray's")
+def test_large_arrays_are_stored_from_the_middle_of_a_page_and_small_ones_are_packed():
+    arrays = [np.arange(size, dtype=np.uint8) for size in (2**20 + 1, 40_001, 40_001, 2**21)]
+    found = skate.get(skate.put(arrays))
+    assert all(map(np.array_equal, found, arrays))
+    first, second, third, fourth = (array.ctypes.data for array in found)
+    assert first % 4096 == fourth % 4096 == 2048
+    assert second % 64 == 0
+    assert third - second == 40_064

@@ -19,6 +19,8 @@ UNITS = 10_000
 """Resources are counted in whole ten-thousandths, so that fractions add up exactly."""
 
 _ALIGNMENT = 64
+_PAGE_BYTES = 4096
+_LARGE_BYTES = 1024 * 1024
 _BUILT_IN_ERRORS = {"ValueError": ValueError, "ConnectionError": ConnectionError}
 
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -52,11 +54,13 @@ class Blob(Key, frozen=True):
 
 def starts_of(sizes: Sequence[int]) -> list[int]:
     """Where each part of a blob begins, and lastly where it ends."""
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
-    starts[-1] = starts[-2] + sizes[-1]
-    return starts
+    starts, end = [0], sizes[0]
+    for size in sizes[1:]:
+        # A large array begins near the start of a page. Some processors copy at a quarter of their speed to a place
+        # a little further into a page than the source, and the middle of a page is far from that in both directions.
+        starts.append(end + (-end % _ALIGNMENT if size < _LARGE_BYTES else (_PAGE_BYTES // 2 - end) % _PAGE_BYTES))
+        end = starts[-1] + size
+    return [*starts, end]
 
 
 class Parcel(Message):
