@@ -20,8 +20,9 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Ray lives apart from the environment, so that nothing else can import it by accident. No signal interrupts its waits.
+# When it aborts the process, its reason would be lost with pytest's capture of descriptors.
 test-ray: $(VENV)/.dev $(VENV)/ray-$(RAY_VERSION)
-	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray --timeout-method=thread $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray --timeout-method=thread --capture=sys $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
