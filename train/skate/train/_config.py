@@ -14,11 +14,21 @@ DEFAULT_STORAGE = "~/ray_results"
 
 @dataclass
 class CheckpointConfig:
-    """Which checkpoints to keep. The last two options are for Tune's class trainables."""
+    """Which checkpoints to keep. The latest is always kept too, since a restart needs it.
+
+    Args:
+        num_to_keep: How many to keep. The default is all.
+        checkpoint_score_attribute: The metric by which the best are kept, as `a/b` if it is nested. The default is
+            to keep the newest.
+        checkpoint_score_order: "max" or "min". The default is the sweep's `mode` for that metric, and otherwise
+            "max". For a name that is plainly a loss or an error, `fit` raises `ValueError` rather than assume "max".
+        checkpoint_frequency: For Tune's class trainables, the number of iterations between checkpoints.
+        checkpoint_at_end: For Tune's class trainables, whether to store one after the last iteration.
+    """
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
-    checkpoint_score_order: str = "max"
+    checkpoint_score_order: str | None = None
     checkpoint_frequency: int = 0
     checkpoint_at_end: bool | None = None
 
@@ -26,7 +36,7 @@ class CheckpointConfig:
         if self.num_to_keep is not None:
             check_count("num_to_keep", self.num_to_keep, 1)
         check_type("checkpoint_score_attribute", self.checkpoint_score_attribute, (str, type(None)), "a metric's name")
-        check_choice("checkpoint_score_order", self.checkpoint_score_order, ("max", "min"))
+        check_choice("checkpoint_score_order", self.checkpoint_score_order, ("max", "min", None))
         check_count("checkpoint_frequency", self.checkpoint_frequency, 0)
         check_choice("checkpoint_at_end", self.checkpoint_at_end, (True, False, None))
 

@@ -86,6 +86,10 @@ class Inbox:
                 self._shared = False
         return self._shared
 
+    def is_unused(self, name: str) -> bool:
+        """In a worker: whether it sees the storage, and no folder `name` beside the inbox."""
+        return self._staging is not None and self.is_shared() and not self._staging.parent.exists(name)
+
     def send(
         self, checkpoint: Checkpoint, *, straight_to: str | None = None, only: Sequence[str] | None = None
     ) -> Parcel:
@@ -103,10 +107,13 @@ class Inbox:
         folder_of(checkpoint).copy_into(target, only)
         return Parcel(target.path)
 
-    def deliver(self, parcels: Sequence[Parcel], target: Folder, *, durable: bool = True) -> Checkpoint:
+    def deliver(
+        self, parcels: Sequence[Parcel], target: Folder, *, durable: bool = True, revision: str = ""
+    ) -> Checkpoint:
         """In the driver: merge the parcels into `target`, replacing what it held. The first wins a clash of names.
 
         On a local disk the folder appears whole or not at all. Elsewhere, record it only after this has returned.
+        Given the `revision` of the caller's records, a replaced checkpoint is kept until `recover` sees another.
         """
         assert self._staging is not None
         in_place = any(parcel.staged == target.path for parcel in parcels)
@@ -122,7 +129,7 @@ class Inbox:
             for name in [*files, *folders, ""]:
                 draft.flush(name)
         if replacing:
-            _replace(target, draft)
+            _replace(target, draft, revision)
         elif draft != target:
             draft.move_into(target)
         if durable:
@@ -139,24 +146,26 @@ class Inbox:
             self._staging.delete()
 
 
-def _replace(target: Folder, draft: Folder) -> None:
+def _replace(target: Folder, draft: Folder, revision: str) -> None:
     """A folder that has files cannot be replaced in one step, so the old one is kept until the new one is there."""
     backup, marker = _backup_of(target)
     backup.delete()
     target.copy_into(backup)
-    target.parent.write(marker, b"")
+    target.parent.write(marker, revision.encode())
     target.delete()
     draft.move_into(target)
-    target.parent.delete_file(marker)
-    backup.delete()
+    if not revision:
+        target.parent.delete_file(marker)
+        backup.delete()
 
 
-def recover(target: Folder) -> None:
-    """Put back a checkpoint that a driver was replacing when it died."""
+def recover(target: Folder, revision: str = "") -> None:
+    """Put back a checkpoint that a driver was replacing when it died, unless the records got to a later `revision`."""
     backup, marker = _backup_of(target)
     if target.parent.exists(marker):
-        target.delete()
-        backup.copy_into(target)
+        if target.parent.read(marker).decode() in ("", revision):
+            target.delete()
+            backup.copy_into(target)
         target.parent.delete_file(marker)
     backup.delete()
 

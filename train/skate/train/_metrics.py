@@ -5,21 +5,51 @@ from __future__ import annotations
 import json
 import math
 import numbers
+import re
+import reprlib
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 
-def plain(value: Any) -> Any:
-    """Turn NumPy scalars, and tensors of no dimensions, into Python's numbers, and move other tensors to the CPU."""
+class ScoreError(ValueError):
+    """A report holds something other than a number under a name that is compared."""
+
+
+def plain(value: Any, *, in_list: bool = False) -> Any:
+    """Turn mappings into dicts, and tensors or arrays of one number into that number. Other tensors go to the CPU.
+
+    An array in a list keeps its shape, because its neighbours may be longer.
+    """
     if type(value) in (float, int, str, bool):
         return value
-    if type(value) is dict:
+    if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(plain, value))
-    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
-        return value.item()
+        return type(value)(plain(item, in_list=True) for item in value)
+    if _has_one_element(value):
+        item = value.item()
+        if not value.shape or (isinstance(item, numbers.Real) and not in_list):
+            return item
     return value.detach().cpu() if hasattr(value, "detach") and hasattr(value, "cpu") else value
+
+
+def _has_one_element(value: Any) -> bool:
+    return hasattr(value, "item") and isinstance(shape := getattr(value, "shape", None), tuple) and set(shape) <= {1}
+
+
+def number(value: Any) -> float | None:
+    """The value as a float, which may be NaN, or None if it is not one number."""
+    if type(value) is float:
+        return value
+    if isinstance(value, numbers.Real | Decimal):
+        try:
+            return float(value)
+        except OverflowError:
+            return -math.inf if value < 0 else math.inf
+    if isinstance(value, list | tuple) and len(value) == 1:  # which is how JSON holds an array of one element
+        return number(value[0])
+    return number(item) if _has_one_element(value) and isinstance(item := value.item(), numbers.Real) else None
 
 
 def flatten(metrics: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -33,10 +63,34 @@ def flatten(metrics: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def lookup(metrics: Mapping[str, Any], name: str) -> Any:
+    """The metric `name`, which is `a/b` for a nested one, or None if it is missing."""
+    return metrics[name] if name in metrics else flatten(metrics).get(name)
+
+
 def score(metrics: Mapping[str, Any], name: str) -> float | None:
     """The metric `name`, or None if it is missing, NaN or not a number."""
-    value = metrics[name] if name in metrics else flatten(metrics).get(name)
-    return float(value) if isinstance(value, numbers.Real) and not math.isnan(value) else None
+    value = number(lookup(metrics, name))
+    return None if value is None or math.isnan(value) else value
+
+
+def check_score(metrics: Mapping[str, Any], name: str, option: str) -> None:
+    """Raise `ScoreError` unless the metric that `option` names is one number, or has not been measured this time."""
+    if (value := lookup(metrics, name)) is not None:
+        if number(value) is None:
+            remedy = "Report one number, such as float(value) or value.mean()."
+            if isinstance(value, Mapping) and value:
+                remedy = f"Name one number in it, such as {next(iter(flatten(value, f'{name}/')))!r}."
+            raise ScoreError(f"{option} names {name!r}, but report() gave {reprlib.repr(value)} for it. {remedy}")
+    elif name not in (reported := flatten(metrics)):
+        for other, value in reported.items():
+            is_meant = _letters(other) == _letters(name) or other.startswith(f"{name}/") or other.endswith(f"/{name}")
+            if is_meant and number(value) is not None and not other.startswith("config/"):
+                raise ScoreError(f"{option} names {name!r}, but report() gave {other!r}. Use the same name in both.")
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_./-]", "", name).casefold()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -50,6 +104,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 def _encode(value: Any) -> Any:
     if isinstance(value, Mapping):
         return _with_text_keys(value)
+    if isinstance(value, numbers.Real | Decimal) and not isinstance(value, numbers.Integral):
+        return float(value)
     return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else repr(value)
 
 
@@ -62,10 +118,10 @@ def _with_text_keys(value: Any) -> Any:
 def parse_lines(data: bytes) -> list[dict[str, Any]]:
     """Read JSON Lines, without a last line that a crash cut short."""
     lines, rows = data.split(b"\n"), []
-    for number, line in enumerate(lines, 1):
+    for position, line in enumerate(lines, 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
         except ValueError:
-            if number < len(lines):
-                raise ValueError(f"Line {number} is not JSON in UTF-8.") from None
+            if position < len(lines):
+                raise ValueError(f"Line {position} is not JSON in UTF-8.") from None
     return rows

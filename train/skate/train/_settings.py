@@ -45,7 +45,7 @@ def describe(value: Any, depth: int = 0) -> Any:
     if hasattr(value, "__qualname__"):
         return f"<{value.__qualname__}>"
     if hasattr(value, "shape") and hasattr(value, "dtype") and hasattr(value, "tolist"):
-        return inner(value.item()) if value.ndim == 0 else _describe_array(plain(value))
+        return inner(value.item()) if value.ndim == 0 else _describe_array(plain(value, in_list=True))
     if hasattr(value, "columns") and hasattr(value, "to_numpy"):
         return inner([list(value.columns), value.to_numpy()])
     if (fields := _fields(value)) is not None:

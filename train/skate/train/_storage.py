@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from skate._common.checks import check_type
 from skate._common.packages import require
 
 CHUNK_BYTES = 32 * 2**20
+_OBJECT_STORE = re.compile(r"\b(s3a?|gcs|gs|abfss?|az)\b")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ class Folder:
     @property
     def is_local(self) -> bool:
         return self.filesystem is None
+
+    @property
+    def is_object_store(self) -> bool:
+        """Whether a file appears whole when it is closed, and cannot be renamed. S3 copies it instead, up to 5 GiB."""
+        filesystem = self.filesystem
+        while hasattr(filesystem, "base_fs"):
+            filesystem = filesystem.base_fs
+        return filesystem is not None and _OBJECT_STORE.search(filesystem.type_name) is not None
 
     @property
     def name(self) -> str:
@@ -110,6 +120,10 @@ class Folder:
 
     def write(self, name: str, data: bytes | Iterable[bytes], *, durable: bool = True) -> None:
         """Replace a file whole or not at all. With `durable`, it also survives a power cut. The folder must exist."""
+        if self.is_object_store:
+            # Arrow cannot abandon an upload, so a source that failed halfway would replace the file with that half.
+            self.write_in_place(name, [data if isinstance(data, bytes) else b"".join(data)])
+            return
         draft = os.path.join(os.path.dirname(name), f".draft-{uuid.uuid4().hex}")
         try:
             self.write_in_place(draft, [data] if isinstance(data, bytes) else data)
@@ -149,7 +163,10 @@ class Folder:
                 target.write_in_place(name, self.read_chunks(name))
 
     def move_into(self, target: Folder) -> None:
-        """Move everything to a folder on the same file system. If that is local and new, this is one atomic step."""
+        """Move everything to a folder on the same file system. If that is local and new, this is one atomic step.
+
+        An object store's files pass through this process, so write them where they belong if you can.
+        """
         if self.is_local and not target.exists():
             target.parent.make()
             os.rename(self.path, target.path)
@@ -158,7 +175,10 @@ class Folder:
         for folder in ["", *folders]:
             (target / folder).make()
         for name in files:
-            self._move(name, target._join(name))
+            if self.is_object_store:
+                target.write_in_place(name, self.read_chunks(name))
+            else:
+                self._move(name, target._join(name))
         self.delete()
 
     def delete(self) -> None:

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import os
 import struct
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from skate.train._metrics import flatten
+from skate.train._metrics import flatten, number
 
 _LARGEST_FLOAT32 = 3.4028234e38
 
@@ -33,9 +32,9 @@ def header() -> bytes:
 def scalars(metrics: Mapping[str, Any], step: int, wall_time: float | None = None, prefix: str = "") -> bytes:
     """A record of the metrics that are numbers."""
     summary = b"".join(
-        _field(1, _field(1, name.encode(errors="replace")) + b"\x15" + _float32(value))
+        _field(1, _field(1, name.encode(errors="replace")) + b"\x15" + _float32(amount))
         for name, value in flatten(metrics, prefix).items()
-        if isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not isinstance(value, bool | list | tuple) and (amount := number(value)) is not None
     )
     return _event(time.time() if wall_time is None else wall_time, step, _field(5, summary))
 
@@ -55,7 +54,7 @@ def _field(number: int, content: bytes) -> bytes:
     return _varint(number << 3 | 2) + _varint(len(content)) + content
 
 
-def _float32(value: Any) -> bytes:
+def _float32(value: float) -> bytes:
     if abs(value) > _LARGEST_FLOAT32:
         value = math.inf if value > 0 else -math.inf
     return struct.pack("<f", value)
