@@ -10,6 +10,7 @@ import re
 import socket
 import struct
 import sys
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -102,6 +103,12 @@ class TorchBackend:
             with contextlib.suppress(RuntimeError):  # only Gloo, NCCL and a few others count them
                 collectives = world._get_sequence_number_for_group()
         return Progress(self.steps, self.averagings, collectives)
+
+    def sample_weights(self) -> Any:
+        return None
+
+    def find_drift(self, samples: Sequence[Any], files: Sequence[Collection[str] | None] | None) -> str | None:
+        return None
 
     def is_in_collective(self, frame: FrameType) -> bool:
         return self._group is not None and any(part in frame.f_code.co_filename for part in _WAITING_CODE)
