@@ -1,5 +1,8 @@
 """Users' own figures, read back with Prometheus' parser."""
 
+import os
+import re
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -8,7 +11,7 @@ from skate._observe.observer import observing
 from skate._observe.prometheus import exposition
 from skate._wire import limits
 from skate.util.metrics import Counter, Gauge, Histogram
-from support import until
+from support import is_gone, until
 
 
 def scrape(name, /, **labels):
@@ -38,6 +41,44 @@ def test_figures_add_up_over_processes_and_outlive_them(anywhere):
         until(lambda value=value: scrape("depth") == [value])
     assert scrape("skate_tasks_ended_total", name="work", state="FINISHED") == [3]
     assert sum(scrape("skate_resources", name="CPU")) == 2
+
+
+def test_each_process_has_its_own_gauge_and_an_actors_ends_with_it(cluster):
+    @skate.remote
+    class Queue:
+        def hold(self, depth):
+            Gauge("depth").set(depth)
+            return skate.get_runtime_context().get_worker_id()
+
+    queues = [Queue.remote(), Queue.remote()]
+    ids = skate.get([queue.hold.remote(depth) for queue, depth in zip(queues, (100, 1), strict=True)])
+    assert [scrape("depth", WorkerId=id) for id in ids] == [[100], [1]]
+    for queue, left in zip(queues, ([1], []), strict=True):
+        skate.kill(queue)
+        until(lambda left=left: scrape("depth") == left)
+    for done in (1, 2):  # the last that a task has set outlives its worker, and those before it do not
+        pid = skate.get(skate.remote(max_calls=1)(lambda n: (Gauge("done").set(n), os.getpid())[1]).remote(done))
+        until(lambda pid=pid, done=done: is_gone(pid) and scrape("done") == [done])
+
+
+def test_no_series_is_given_twice_however_its_metric_was_declared(cluster):
+    Counter("rows", "", ("a", "b")).inc(1, {"a": "x", "b": ""})
+    Counter("rows", "Rows read", ("b", "a")).inc(10, {"a": "x", "b": ""})
+    Counter("rows_total", "Other words", ("a",)).inc(100, {"a": "x"})
+    for about, level in [("One", 1), ("Two", 2), ("One", 3)]:
+        Gauge("level", about).set(level)
+    Histogram("size", boundaries=[1]).observe(1)
+    Histogram("size", boundaries=[1, 2]).observe(2)
+    Gauge("size_count").set(7)
+    Histogram("loss", boundaries=[1]).observe(float("nan"))
+    until(lambda: scrape("loss_bucket") == [0, 1])
+    assert (scrape("rows_total"), scrape("level"), scrape("gauge:size_count")) == ([111], [3], [7])
+    with observing() as observer:
+        text = exposition(observer)
+    series = [line.rpartition(" ")[0] for line in text.splitlines() if not line.startswith("#")]
+    assert len(series) == len(set(series))
+    assert "# HELP rows_total Rows read\n" in text
+    assert sorted(re.findall(r"^histogram_\w+:size_sum.* (.*)", text, re.MULTILINE)) == ["1.0", "2.0"]
 
 
 def test_series_past_the_limit_are_dropped_and_counted(cluster):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import msgspec
 
 from skate._observe import tables
 from skate._observe.observer import Observer
 from skate._wire.series import Series
+
+_Shape = tuple[str, str, tuple[float, ...]]
 
 _VITALS = {
     "cpu_busy_s": ("skate_node_cpu_busy_seconds_total", "counter", "Time that the machine's CPUs have worked."),
@@ -29,14 +34,11 @@ _GPU = {
 class _Families:
     def __init__(self) -> None:
         self._lines: dict[str, list[str]] = {}
-        self._kinds: dict[str, str] = {}
 
     def add(self, name: str, kind: str, about: str, labels: Mapping[str, str], value: float, suffix: str = "") -> None:
-        """A name keeps the kind that it first had."""
-        if self._kinds.setdefault(name, kind) == kind:
-            head = [f"# HELP {name} {_escaped(about)}", f"# TYPE {name} {kind}"]
-            pairs = ",".join('{}="{}"'.format(key, _escaped(text).replace('"', '\\"')) for key, text in labels.items())
-            self._lines.setdefault(name, head).append(f"{name}{suffix}{{{pairs}}} {_number(value)}")
+        head = [f"# HELP {name} {_escaped(about)}", f"# TYPE {name} {kind}"]
+        pairs = ",".join('{}="{}"'.format(key, _escaped(text).replace('"', '\\"')) for key, text in labels.items())
+        self._lines.setdefault(name, head).append(f"{name}{suffix}{{{pairs}}} {_number(value)}")
 
     def __str__(self) -> str:
         return "".join(f"{line}\n" for lines in self._lines.values() for line in lines)
@@ -77,15 +79,44 @@ def exposition(observer: Observer) -> str:
     for row in tables.actor_summary(observer):
         for state, count in row["state_counts"].items():
             families.add("skate_actors", "gauge", "Actors.", {"name": row["class_name"], "state": state}, count)
-    for node, report in observer.reports("meters").items():
+    _add_users(families, observer.reports("meters"))
+    return str(families)
+
+
+def _add_users(families: _Families, reports: Mapping[str, Any]) -> None:
+    rows = []
+    for node, report in reports.items():
         about = "Updates of users' metrics that were past the limit on series."
         families.add("skate_metric_updates_dropped_total", "counter", about, {"node": node}, report["dropped"])
-        for series, values in msgspec.convert(report["rows"], list[tuple[Series, list[float]]]):
-            name = series.name.removesuffix("_total") + "_total" if series.kind == "counter" else series.name
-            for suffix, more, value in _samples(series, values):
-                labels = {"node": node, **dict(series.tags), **more}
-                families.add(name, series.kind, series.description, labels, value, suffix)
-    return str(families)
+        rows += [(node, *row) for row in msgspec.convert(report["rows"], list[tuple[Series, list[float]]])]
+    descriptions = {series.name: series.description for _, series, _ in reversed(rows) if series.description}
+    names = _distinct_names({_shape(series) for _, series, _ in rows})
+    for node, series, values in rows:
+        for suffix, more, value in _samples(series, values):
+            labels = {"node": node, **dict(series.tags), **more}
+            families.add(names[_shape(series)], series.kind, descriptions.get(series.name, ""), labels, value, suffix)
+
+
+def _shape(series: Series) -> _Shape:
+    return series.name, series.kind, series.boundaries
+
+
+def _distinct_names(shapes: set[_Shape]) -> dict[_Shape, str]:
+    """Metrics of one name but of different kinds or boundaries cannot be added up, so each gets a name of its own.
+
+    None keeps the plain name, which would otherwise mean now one and now another.
+    """
+
+    def claimed(name: str, kind: str) -> list[str]:
+        return [name + suffix for suffix in (("", "_bucket", "_sum", "_count") if kind == "histogram" else ("",))]
+
+    claims = collections.Counter(each for name, kind, _ in shapes for each in claimed(name, kind))
+    names = {}
+    for shape in shapes:
+        name, kind, boundaries = shape
+        mark = f"histogram_{zlib.crc32(repr(boundaries).encode()):08x}" if boundaries else kind
+        names[shape] = f"{mark}:{name}" if any(claims[each] > 1 for each in claimed(name, kind)) else name
+    return names
 
 
 def _samples(series: Series, values: list[float]) -> Iterator[tuple[str, dict[str, str], float]]:

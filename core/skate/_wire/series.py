@@ -2,6 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+PROCESS_LABEL = "WorkerId"
+"""Tells apart the gauges of a node's processes. Dashboards that were made for Ray know it by this name."""
+
 
 class Series(NamedTuple):
     name: str
@@ -9,3 +12,4 @@ class Series(NamedTuple):
     description: str
     boundaries: tuple[float, ...]
     tags: tuple[tuple[str, str], ...]
+    """In the order of their keys."""

@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from skate import _engine
-from skate._wire.series import Series
+from skate._wire.series import PROCESS_LABEL, Series
 
 __all__ = ["Counter", "Gauge", "Histogram"]
 
 _Self = TypeVar("_Self", bound="_Metric")
-_RESERVED_TAGS = ("node", "le")
+_RESERVED_TAGS = ("node", "le", PROCESS_LABEL)
 
 
 class _Metric:
@@ -34,7 +34,9 @@ class _Metric:
             raise TypeError(f'tag_keys must be a tuple of strings, such as ("model",), not {tag_keys!r}.')
         for key in tag_keys or ():
             if key in _RESERVED_TAGS or not re.fullmatch(r"(?!__)[a-zA-Z_]\w*", key, re.ASCII):
-                raise ValueError(f"A tag's key has letters, digits and _, and is not node or le, unlike {key!r}.")
+                raise ValueError(
+                    f"A tag's key has letters, digits and _, and is not node, le or {PROCESS_LABEL}, unlike {key!r}."
+                )
         self._name, self._description, self._tag_keys = name, str(description), tuple(tag_keys or ())
         self._default_tags: dict[str, str] = {}
 
@@ -67,7 +69,7 @@ class _Metric:
         if missing := [key for key in self._tag_keys if key not in given]:
             raise ValueError(f"{self._name} needs a value for the tag {missing[0]!r}, here or from set_default_tags().")
         if (engine := _engine.current) is not None:
-            pairs = tuple((key, _sendable(given[key])) for key in self._tag_keys)
+            pairs = tuple((key, _sendable(given[key])) for key in sorted(given))
             engine.measure(
                 Series(self._name, self._kind, _sendable(self._description), self._boundaries, pairs), float(value)
             )
@@ -91,7 +93,7 @@ class Counter(_Metric):
 
 
 class Gauge(_Metric):
-    """The latest value that any process on a node has set."""
+    """A value that goes up and down. Each process has its own, under the label `WorkerId`."""
 
     _kind = "gauge"
 
