@@ -9,13 +9,22 @@ from urllib.parse import quote
 
 from skate._checks import is_text
 from skate._jobs.connection import Connection
-from skate._jobs.details import DriverInfo, JobDetails, JobErrorType, JobStatus, JobType
+from skate._jobs.details import DriverInfo, JobDetails, JobErrorType, JobOutput, JobStatus, JobType
 from skate._jobs.discovery import find_url
 from skate._jobs.logs import Page
 from skate._jobs.shipping import ship
 from skate._jobs.submission import Submission, check_id
 
-__all__ = ["DriverInfo", "JobDetails", "JobErrorType", "JobInfo", "JobStatus", "JobSubmissionClient", "JobType"]
+__all__ = [
+    "DriverInfo",
+    "JobDetails",
+    "JobErrorType",
+    "JobInfo",
+    "JobOutput",
+    "JobStatus",
+    "JobSubmissionClient",
+    "JobType",
+]
 
 JobInfo = JobDetails
 
@@ -82,8 +91,15 @@ class JobSubmissionClient:
         return self._head.ask("POST", f"{_path(job_id)}/stop", dict[str, bool])["stopped"]
 
     def delete_job(self, job_id: str) -> bool:
-        """Remove the record and log of a job that has ended."""
+        """Remove a job that has ended: its record, its log and the files that `get_job_outputs` lists."""
         return self._head.ask("DELETE", _path(job_id), dict[str, bool])["deleted"]
+
+    def get_job_outputs(self, job_id: str) -> list[JobOutput]:
+        """The folders with what the job's command, tasks and actors wrote in their copies of its `working_dir`.
+
+        They stay until the job is deleted, however it ended. Only machines that are in the cluster are asked.
+        """
+        return self._head.ask("GET", f"{_path(job_id)}/outputs", list[JobOutput])
 
     def get_job_logs(self, job_id: str) -> str:
         return self._head.ask("GET", f"{_path(job_id)}/logs", dict[str, str])["logs"]

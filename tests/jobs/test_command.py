@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from jobs.heads import free_port, project, skate_job
+from skate._cli.job import shell_line
 from support import is_gone, until
 
 WORDS = """
@@ -67,6 +68,26 @@ def test_arguments_arrive_as_they_were_typed(job):
     arguments = ["a b", "$HOME", "`id`; echo", "it's", '"', "", "*", "--no-wait", "é"]
     result = job("submit", "--", "python", "-c", "import sys; print(sys.argv[1:])", *arguments)
     assert result.stdout == f"{arguments}\n"
+
+
+def test_a_command_in_one_string_is_a_line_for_the_shell(job):
+    assert job("submit", "--", "echo one && echo two | tr a-z A-Z").stdout == "one\nTWO\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "printed"),
+    [
+        (["printf '%s,' a", "b c", "$HOME"], "a,b c,$HOME,"),
+        (["CITY=New York", "printenv", "CITY"], "New York\n"),
+        (["CITY=Oslo printenv CITY"], "Oslo\n"),
+        (["./my script.sh"], "ran\n"),
+        (["./my script.sh", "a b"], "ran a b\n"),
+    ],
+)
+def test_other_ways_to_write_a_command(tmp_path, words, printed):
+    (script := tmp_path / "my script.sh").write_text('#!/bin/sh\necho ran "$@"')
+    script.chmod(0o700)
+    assert subprocess.check_output(shell_line(words, str(tmp_path)), shell=True, cwd=tmp_path, text=True) == printed
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -67,7 +67,10 @@ class TestOnAHead:
                 r"\(head\) alive.*CPU \d+%.*Store 8\.0 MiB.*Deadlock: Account.transfer.*parse 1 failed.*"
                 r"Serve applications.*shop / Hello healthy 1 running.*Tune.*sweep finished.*2 terminated.*loss: 0.25",
             ),
-            ("Jobs", f"bank running python main.py.*Output of bank.*waiting for {re.escape(MARKUP)}"),
+            (
+                "Jobs",
+                f"bank running python main.py.*Files of.*outputs/bank-.*Output of bank.*waiting for {re.escape(MARKUP)}",
+            ),
             ("Tasks", rf"Traceback.*return int\(text\).*ValueError.*{re.escape(MARKUP)}.*Latest failures"),
             ("Tasks&name=Account.transfer", "Deadlock.*queued at a worker"),
             ("Actors", f"Account {re.escape(MARKUP)} alive 2"),

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
+import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 import click
 
 from skate._cli.errors import reported
-from skate._jobs.details import JobStatus
+from skate._jobs.details import JobOutput, JobStatus
 
 if TYPE_CHECKING:
     from skate._jobs.submission import Submission
@@ -100,6 +102,8 @@ def submit(
 ) -> None:
     """Run COMMAND on the cluster, and show its output. The exit code is 0 only if it succeeds.
 
+    COMMAND is a program and its arguments, or one quoted line for the shell.
+
     Example: skate job submit --working-dir . -- python main.py
     """
     from skate._jobs.discovery import NoClusterError
@@ -110,7 +114,7 @@ def submit(
     runtime_env = runtime_env_json or {} if env_file is None else _read_yaml(env_file)
     if working_dir is not None:
         runtime_env["working_dir"] = working_dir
-    fields |= {"entrypoint": shlex.join(command), "runtime_env": runtime_env}
+    fields |= {"entrypoint": shell_line(command, runtime_env.get("working_dir")), "runtime_env": runtime_env}
     submission = Submission.of(**fields)
     try:
         client = connect()
@@ -123,7 +127,18 @@ def submit(
     else:
         _follow(client, id)
         details = client.get_job_info(id)
-        _conclude(id, details.status, details.message)
+        _conclude(id, details.status, details.message, _outputs(client, id))
+
+
+def shell_line(command: tuple[str, ...], working_dir: object) -> str:
+    """Each word stays one argument, but a first word that is no program's name is a line for the shell."""
+    words, assignments = list(command), []
+    while len(words) > 1 and (match := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.ASCII | re.DOTALL)):
+        assignments.append(f"{match[1]}={shlex.quote(match[2])}")
+        del words[0]
+    folder = os.path.expanduser(working_dir) if isinstance(working_dir, str) else ""
+    is_program = "/" in words[0] and os.path.isfile(os.path.join(folder, words[0]))
+    return " ".join([*assignments, shlex.quote(words[0]) if is_program else words[0], *map(shlex.quote, words[1:])])
 
 
 def _read_yaml(file: BinaryIO) -> dict[str, Any]:
@@ -152,8 +167,8 @@ def _run_alone(submission: Submission, no_wait: bool) -> NoReturn:
         raise ValueError("--no-wait needs a cluster that outlasts this command. Start one with `skate start --head`.")
     _remark("No cluster is running, so this job gets a temporary one on this machine, and leaves no record.")
     id = submission.submission_id = submission.submission_id or new_id()
-    ended = run_alone(submission)
-    _conclude(id, ended.status, ended.message)
+    ended, outputs = run_alone(submission)
+    _conclude(id, ended.status, ended.message, outputs)
 
 
 def _follow(client: JobSubmissionClient, id: str) -> None:
@@ -170,17 +185,29 @@ def _follow(client: JobSubmissionClient, id: str) -> None:
         sys.exit(130)
 
 
-def _conclude(id: str, status: JobStatus, message: str | None) -> NoReturn:
-    _remark(_headline(id, status, message))
+def _conclude(id: str, status: JobStatus, message: str | None, outputs: list[JobOutput]) -> NoReturn:
+    _remark(_headline(id, status, message, outputs))
     sys.exit(0 if status is JobStatus.SUCCEEDED else 1)
 
 
 @_job_command("status")
 @click.argument("job_id")
 def status(connect: Connect, job_id: str) -> None:
-    """Show a job's status, and the reason for it."""
-    details = connect().get_job_info(job_id)
-    _write(_headline(job_id, details.status, details.message) + "\n")
+    """Show a job's status, the reason for it, and where the files that it wrote are."""
+    _show_status(connect(), job_id)
+
+
+def _show_status(client: JobSubmissionClient, id: str) -> None:
+    details = client.get_job_info(id)
+    _write(_headline(id, details.status, details.message, _outputs(client, id)) + "\n")
+
+
+def _outputs(client: JobSubmissionClient, id: str) -> list[JobOutput]:
+    try:
+        return client.get_job_outputs(id)
+    except (RuntimeError, ConnectionError) as error:  # a head that is stopping must not hide how the job ended
+        _remark(f"Cannot tell where the job's files are: {error}")
+        return []
 
 
 @_job_command("logs")
@@ -203,9 +230,9 @@ def stop(connect: Connect, job_id: str, no_wait: bool) -> None:
     if client.stop_job(job_id) and no_wait:
         _write(f"{job_id} has been told to stop.\n")
         return
-    while not (details := client.get_job_info(job_id)).status.is_terminal():
+    while not client.get_job_status(job_id).is_terminal():
         time.sleep(0.1)
-    _write(_headline(job_id, details.status, details.message) + "\n")
+    _show_status(client, job_id)
 
 
 @_job_command("list")
@@ -227,13 +254,13 @@ def list_jobs(connect: Connect, as_json: bool) -> None:
 @_job_command("delete")
 @click.argument("job_id")
 def delete(connect: Connect, job_id: str) -> None:
-    """Remove the record and log of a job that has ended."""
+    """Remove a job that has ended, with its log and the files that it wrote."""
     connect().delete_job(job_id)
     _write(f"Deleted {job_id}.\n")
 
 
-def _headline(id: str, status: JobStatus, message: str | None) -> str:
-    return f"{id} {status}: {message}"
+def _headline(id: str, status: JobStatus, message: str | None, outputs: Sequence[JobOutput] = ()) -> str:
+    return "\n".join([f"{id} {status}: {message}", *(f"It has files in {one.path}, on {one.host}." for one in outputs)])
 
 
 def _write(text: str) -> None:

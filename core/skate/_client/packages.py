@@ -1,25 +1,21 @@
-"""Copies a `working_dir` or one of `py_modules` into the session's folder, under the hash of its content."""
+"""Copies a `working_dir` or one of `py_modules` for a program's workers, and names the copy for its content."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import shutil
-import tempfile
 import types
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pathspec import GitIgnoreSpec
-
+from skate._client.ignoring import wanted_files, wanted_of_archive
+from skate._cluster import copies
+from skate._cluster.folders import OUTPUTS_VARIABLE
 from skate._wire.limits import PACKAGE_BYTES
 from skate.exceptions import RuntimeEnvSetupError
-
-_ALWAYS_SKIPPED = (".git", ".venv", "venv", "__pycache__")
-
-Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def locate(source: Any) -> Path:
@@ -33,34 +29,32 @@ def locate(source: Any) -> Path:
 
 def stage(key: str, path: Path, excludes: Sequence[str], packages: str) -> str:
     """Return the name of the copy, within the folder `packages`."""
+    outputs = os.environ.get(OUTPUTS_VARIABLE)
+    try:
+        with copies.drafting(packages, outputs) as draft:
+            content = copy(key, path, excludes, draft, temp_root=Path(packages).parents[2])
+            copies.install(content, target := Path(packages, _digest(content)), outputs)
+    except OSError as error:
+        raise RuntimeEnvSetupError(f"Cannot copy {key} from {path}: {error}") from None
+    return target.name
+
+
+def copy(key: str, path: Path, excludes: Sequence[str], empty: Path, temp_root: Path) -> Path:
+    """Put what is to be shipped in the folder `empty`, and return its top. Skate's `temp_root` is left out."""
     is_archive = path.suffix in (".zip", ".whl") and zipfile.is_zipfile(path)
     if not (path.is_dir() or is_archive or (key == "py_modules" and path.suffix == ".py" and path.is_file())):
         kinds = "a folder or a zip file" if key == "working_dir" else "a folder, a .py file, a zip file or a wheel"
         raise ValueError(f"{key} names {path}, which {'is not ' + kinds if path.exists() else 'does not exist'}.")
-    for folder in (os.path.dirname(packages), packages):
-        os.makedirs(folder, 0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=packages) as scratch:
-        copy = Path(scratch, "content")
-        copy.mkdir(0o700)
-        try:
-            if is_archive:
-                copy = _unzip(key, path, copy)
-            else:
-                _copy(key, path, excludes, copy, skipped=Path(packages).parents[2])
-        except (OSError, zipfile.BadZipFile) as error:
-            raise RuntimeEnvSetupError(f"Cannot copy {key} from {path}: {error}") from None
-        target = Path(packages, _digest(copy))
-        try:
-            copy.rename(target)
-        except OSError:
-            if not target.is_dir():  # otherwise the same content is there already
-                raise
-    return target.name
+    try:
+        if is_archive:
+            return _unzip(key, path, excludes, empty)
+        _copy(key, path, list(wanted_files(path, excludes, temp_root)) if path.is_dir() else [path], empty)
+    except (OSError, zipfile.BadZipFile) as error:
+        raise RuntimeEnvSetupError(f"Cannot copy {key} from {path}: {error}") from None
+    return empty
 
 
-def _copy(key: str, path: Path, excludes: Sequence[str], copy: Path, skipped: Path) -> None:
-    rules = [(path, GitIgnoreSpec.from_lines([*_ALWAYS_SKIPPED, *excludes]))]
-    found = list(_walk(path, rules, {skipped.resolve()})) if path.is_dir() else [path]
+def _copy(key: str, path: Path, found: list[Path], copy: Path) -> None:
     _check_size(key, path, {str(file): file.stat().st_size for file in found if file.is_file()})
     root = path if key == "working_dir" else path.parent
     for source in found:
@@ -72,31 +66,20 @@ def _copy(key: str, path: Path, excludes: Sequence[str], copy: Path, skipped: Pa
             target.chmod(source.stat().st_mode & 0o100 | 0o600)
 
 
-def _walk(folder: Path, rules: Rules, above: set[Path]) -> Iterator[Path]:
-    """Yield a folder and what is wanted in it. Links are followed, unless they lead back up."""
-    if (real := folder.resolve()) in above:
-        return
-    yield folder
-    if (ignore := folder / ".gitignore").is_file():
-        rules = [*rules, (folder, GitIgnoreSpec.from_lines(ignore.read_text("utf-8-sig", "replace").splitlines()))]
-    for child in sorted(folder.iterdir()):
-        suffix = "/" if child.is_dir() else ""
-        verdicts = [spec.check_file(child.relative_to(base).as_posix() + suffix).include for base, spec in rules]
-        # As in git, the innermost file that has an opinion decides. None can bring back what `excludes` names.
-        if verdicts[0] or next((verdict for verdict in reversed(verdicts) if verdict is not None), False):
-            continue
-        if suffix:
-            yield from _walk(child, rules, above | {real})
-        elif child.is_file():
-            yield child
-
-
-def _unzip(key: str, path: Path, copy: Path) -> Path:
+def _unzip(key: str, path: Path, excludes: Sequence[str], copy: Path) -> Path:
     with zipfile.ZipFile(path) as archive:
         _check_size(key, path, {member.filename: member.file_size for member in archive.infolist()})
-        archive.extractall(copy)
+        for member in archive.infolist():
+            extracted = archive.extract(member, copy)
+            if member.external_attr >> 16 & 0o100:
+                os.chmod(extracted, 0o700)
+    if key != "working_dir":
+        return copy
     inside = [child for child in copy.iterdir() if child.name != "__MACOSX"]
-    return inside[0] if key == "working_dir" and len(inside) == 1 and inside[0].is_dir() else copy
+    top = inside[0] if len(inside) == 1 and inside[0].is_dir() else copy
+    for unwanted in sorted({*top.rglob("*")} - {*wanted_of_archive(top, excludes)}, reverse=True):
+        unwanted.rmdir() if unwanted.is_dir() else unwanted.unlink()
+    return top
 
 
 def _check_size(key: str, path: Path, sizes: dict[str, int]) -> None:
@@ -104,7 +87,7 @@ def _check_size(key: str, path: Path, sizes: dict[str, int]) -> None:
         largest = ", ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3])
         raise RuntimeEnvSetupError(
             f"{key} {path} holds {total:,} bytes, over the limit of {PACKAGE_BYTES:,}. "
-            f"Leave large files out with excludes or .gitignore. The largest are {largest}."
+            f"Leave large files out with excludes or .rayignore. The largest are {largest}."
         )
 
 

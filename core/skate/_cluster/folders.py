@@ -1,4 +1,4 @@
-"""The folder of each run, which holds its logs."""
+"""The folder of each run, which holds its logs, and the folder for what must outlast a reboot."""
 
 from __future__ import annotations
 
@@ -16,7 +16,15 @@ from collections.abc import Iterator
 from skate.exceptions import RaySystemError
 
 TEMP_DIR_OPTIONS = "init's _temp_dir, or --temp-dir"
+OUTPUTS_VARIABLE = "_SKATE_OUTPUTS"
+"""Set in a submitted job, to FOLDER/PREFIX: its folder among the outputs, and how the names of its `copies` begin."""
+STATE_REMEDY = "Set SKATE_STATE_DIR to a folder that you can write in, and that a reboot does not clear."
 _FINISHED_RUNS_KEPT = 10
+
+
+def state_dir() -> str:
+    """Where jobs' records and the files that programs wrote are kept. It may not exist yet."""
+    return os.path.abspath(os.path.expanduser(os.environ.get("SKATE_STATE_DIR") or "~/.skate"))
 
 
 def root_path(temp_dir: str | None) -> str:
@@ -65,7 +73,19 @@ def _clear_old_runs(root: str) -> None:
             if entry.name.startswith("session-") and _is_unused(entry.path):
                 finished.append((entry.stat().st_mtime_ns, entry.path))
     for _, folder in sorted(finished)[:-_FINISHED_RUNS_KEPT]:
-        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):  # then it stays, with whatever was written in it
+            _rescue_written_files(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _rescue_written_files(session_dir: str) -> None:
+    """A node does this as it ends, unless it is killed."""
+    if os.path.isdir(f"{session_dir}/packages"):
+        from skate._cluster import copies
+
+        for moved in copies.release_all(session_dir).values():
+            for folder in moved:
+                print(f"An earlier program was cut short. {copies.announce(folder)}", file=sys.stderr)
 
 
 def _is_unused(folder: str) -> bool:

@@ -38,6 +38,7 @@ class JobRoutes:
             ("GET", "/api/jobs/{id}", self._describe),
             ("DELETE", "/api/jobs/{id}", self._delete),
             ("POST", "/api/jobs/{id}/stop", self._stop),
+            ("GET", "/api/jobs/{id}/outputs", self._outputs),
             ("GET", "/api/jobs/{id}/logs", self._whole_log),
             ("GET", "/api/jobs/{id}/logs/{offset:int}", self._log_page),
         ]
@@ -63,11 +64,14 @@ class JobRoutes:
         return _json(self._jobs.history.find(request.path_params["id"])[1])
 
     async def _delete(self, request: Request) -> Response:
-        self._jobs.delete(request.path_params["id"])
+        await self._jobs.delete(request.path_params["id"])
         return _json({"deleted": True})
 
     async def _stop(self, request: Request) -> Response:
         return _json({"stopped": self._jobs.stop(request.path_params["id"])})
+
+    async def _outputs(self, request: Request) -> Response:
+        return _json(await self._jobs.outputs(request.path_params["id"]))
 
     async def _whole_log(self, request: Request) -> Response:
         log = self._jobs.log(request.path_params["id"])

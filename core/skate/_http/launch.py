@@ -15,7 +15,6 @@ from typing import Any
 import msgspec
 
 from skate._checks import is_count, is_text
-from skate._cluster.folders import user_root
 from skate._cluster.records import Record
 from skate._cluster.tokens import ensure_token
 from skate._processes import python_command
@@ -34,7 +33,7 @@ class HttpConfig(msgspec.Struct):
     host: str
     url: str
     listener: int
-    jobs_dir: str
+    temp_dir: str | None
     parent: int | None
     max_jobs: int
 
@@ -58,12 +57,11 @@ def start_http(
     is_count(0, 65535)("The dashboard's port", port)
     max_jobs = DEFAULT_MAX_JOBS if max_jobs is None else max_jobs
     is_count(1)("The number of jobs at once", max_jobs)
-    head_host, _, head_port = head.address.rpartition(":")
-    jobs_dir = f"{user_root(temp_dir)}/jobs/{head_port}"
+    head_host = head.address.rpartition(":")[0]
     log_path = f"{head.session_dir}/logs/http.log"
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     with open(log, "wb"), _listen(host, port) as listener:
-        config = HttpConfig(head, token, host, _url(listener, head_host), listener.fileno(), jobs_dir, parent, max_jobs)
+        config = HttpConfig(head, token, host, _url(listener, head_host), listener.fileno(), temp_dir, parent, max_jobs)
         process = _spawn("skate._http.main", config, listener, subprocess.PIPE, log)
     assert process.stdout is not None
     with process.stdout:

@@ -21,6 +21,7 @@ from skate._http.app import make_app
 from skate._http.dashboard import Dashboard
 from skate._http.launch import HttpConfig
 from skate._http.server import make_server
+from skate._jobs import storage
 from skate._jobs.inheritance import CONFIG_VARIABLE
 from skate._jobs.manager import JobManager
 from skate.exceptions import RayError
@@ -50,7 +51,7 @@ async def _serve(config: HttpConfig, on_serving: Callable[[records.Record], None
     head = config.head
     listener = socket.socket(fileno=config.listener)
     listener.set_inheritable(False)
-    jobs = JobManager(head, config.jobs_dir, config.max_jobs)
+    jobs = JobManager(head, storage.claim(head.address.rpartition(":")[2], config.temp_dir), config.max_jobs)
     sys.orig_argv = []  # so that it is not listed as a job
     _session.init(head.address, log_to_driver=False)
     engine = cast(ClientEngine, _session.connected_engine())

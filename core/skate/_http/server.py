@@ -10,6 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from skate._http.guard import Guard, HostPolicy
+from skate.exceptions import RaySystemError
 
 _REQUESTS_GRACE_S = 2
 
@@ -21,6 +22,11 @@ class _Server(uvicorn.Server):
 
 
 def make_server(app: ASGIApp, listener: socket.socket, host: str, token: str) -> uvicorn.Server:
+    if not hasattr(uvicorn.Server, "capture_signals"):  # uvicorn does not document it
+        raise RaySystemError(
+            f"Skate needs uvicorn.Server.capture_signals, which uvicorn {uvicorn.__version__} lacks. "
+            "Upgrade Skate, or install another uvicorn from 0.30 on."
+        )
     hosts = HostPolicy(host, listener.getsockname()[0], os.environ.get("SKATE_HTTP_ALLOWED_HOSTS", ""))
     settings = uvicorn.Config(
         Guard(app, token, hosts),

@@ -53,7 +53,7 @@ def _check_members(members: list[zipfile.ZipInfo]) -> None:
     if len(members) > ARCHIVE_MEMBERS or size_bytes > ARCHIVE_BYTES:
         raise TooLargeError(
             f"The archive holds {size_bytes:,} bytes in {len(members):,} entries, and the limits are "
-            f"{ARCHIVE_BYTES:,} and {ARCHIVE_MEMBERS:,}. Leave files out with excludes or .gitignore."
+            f"{ARCHIVE_BYTES:,} and {ARCHIVE_MEMBERS:,}. Leave files out with excludes or .rayignore."
         )
     for member in members:
         name = PurePosixPath(member.filename)

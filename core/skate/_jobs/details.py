@@ -47,6 +47,15 @@ class DriverInfo:
 
 
 @dataclass
+class JobOutput:
+    """A folder with files that a job's command, tasks or actors wrote. It stays until the job is deleted."""
+
+    host: str
+    """The name of the machine that has it."""
+    path: str
+
+
+@dataclass
 class JobDetails:
     """A job's record. Times are milliseconds since the epoch."""
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from skate._cluster.folders import OUTPUTS_VARIABLE
 from skate._engine import Context
 
 CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -30,7 +31,10 @@ def inherit(own: Mapping[str, Any]) -> dict[str, Any]:
             f"or put {_OVERRIDE_VARIABLE}=1 in the job's env_vars to let init() win."
         )
     variables = {**their_variables, **own_variables}
-    return {**jobs, **own, **({"env_vars": variables} if variables else {})}
+    merged = {**jobs, **own}
+    if (outputs := os.environ.get(OUTPUTS_VARIABLE)) and merged.keys() & {"working_dir", "py_modules"}:
+        variables[OUTPUTS_VARIABLE] = outputs  # for the nodes, which put the workers' copies there
+    return merged | ({"env_vars": variables} if variables else {})
 
 
 def report(driver: Context) -> None:

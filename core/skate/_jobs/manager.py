@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import shutil
 import time
@@ -13,16 +12,17 @@ from dataclasses import dataclass
 import msgspec
 
 from skate._cluster.records import Record
-from skate._jobs.details import JobDetails, JobStatus
+from skate._jobs import outputs
+from skate._jobs.details import JobDetails, JobOutput, JobStatus
 from skate._jobs.history import History
 from skate._jobs.logs import Log
 from skate._jobs.runner import HEAD_STOPPED, Connected, Ended, Event, Order, Started
+from skate._jobs.storage import database_path, log_path
 from skate._jobs.submission import Submission, map_packages, new_id
 from skate._jobs.uploads import Uploads
 from skate._processes import describe_exit, python_command
-from skate.exceptions import RaySystemError
+from skate._wire.launch import package_folder
 
-_HANDOVER_S = 10.0
 _EVENT_BYTES = 16 * 1024 * 1024
 _STOPPED = Ended(JobStatus.STOPPED, "The job was stopped on request.")
 
@@ -41,12 +41,12 @@ class _Job:
 
 class JobManager:
     def __init__(self, head: Record, folder: str, max_jobs: int) -> None:
+        """`folder` is one that `storage.claim` has given."""
         self._head, self._folder, self._max_jobs = head, folder, max_jobs
-        os.makedirs(f"{folder}/logs", 0o700, exist_ok=True)
-        _claim(folder)
-        self.history = History(f"{folder}/jobs.sqlite3")
-        self.uploads = Uploads(f"{folder}/uploads")
-        shutil.rmtree(f"{folder}/code", ignore_errors=True)
+        self.history = History(database_path(folder))
+        self._scratch = package_folder(head.session_dir, "submitted")  # the node clears it as it ends
+        os.makedirs(self._scratch, 0o700, exist_ok=True)
+        self.uploads = Uploads(f"{self._scratch}/uploads")
         self._queued: dict[int, _Job] = {}
         self._admitted: dict[int, _Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -83,10 +83,14 @@ class JobManager:
         """Return whether the job had yet to end."""
         return self._end(self.history.find(id)[0], _STOPPED)
 
-    def delete(self, id: str) -> None:
+    async def outputs(self, id: str) -> list[JobOutput]:
+        return await asyncio.to_thread(outputs.find, self._head.session_dir, self.history.find(id)[1])
+
+    async def delete(self, id: str) -> None:
         number, details = self.history.find(id)
         if not details.status.is_terminal():
             raise ValueError(f"The job {id!r} is {details.status}. Stop it before you delete it.")
+        await asyncio.to_thread(outputs.delete, self._head.session_dir, details)  # first, so that it can be repeated
         self.history.remove(number)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._log_path(number))
@@ -157,7 +161,8 @@ class JobManager:
         assert runner.stdin is not None and runner.stdout is not None
         if job.verdict is not None:
             return job.verdict
-        runner.stdin.write(msgspec.json.encode(Order(self._head, job.submission)))
+        name = outputs.folder_name(job.details.submission_id, job.details.start_time)
+        runner.stdin.write(msgspec.json.encode(Order(self._head, job.submission, name)))
         runner.stdin.close()
         details, ended = job.details, None
         async for line in runner.stdout:
@@ -184,21 +189,10 @@ class JobManager:
         self.history.update(details)
 
     def _log_path(self, number: int) -> str:
-        return f"{self._folder}/logs/{number}.log"
+        return log_path(self._folder, number)
 
     def _code_path(self, number: int) -> str:
-        return f"{self._folder}/code/{number}"
-
-
-def _claim(folder: str) -> None:
-    """Lock the folder until this process ends. The last head's server may still be on its way out."""
-    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _HANDOVER_S
-    while time.monotonic() < deadline:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        time.sleep(0.05)
-    raise RaySystemError(f"Another head keeps its jobs in {folder}. Give this one another --port or --temp-dir.")
+        return f"{self._scratch}/code/{number}"
 
 
 def _now_ms() -> int:

@@ -7,11 +7,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import msgspec
 
 import skate
+from skate._cluster import copies
+from skate._cluster.folders import OUTPUTS_VARIABLE
 from skate._cluster.records import Record
 from skate._jobs import archives
 from skate._jobs.details import DriverInfo, JobErrorType, JobStatus
@@ -29,6 +32,8 @@ class Order(msgspec.Struct):
     head: Record
     submission: Submission
     """Its `runtime_env` has the paths of archives in place of uploads."""
+    outputs: str
+    """The name of the job's folder on each node."""
 
 
 class Started(msgspec.Struct, tag=True):
@@ -70,21 +75,24 @@ def main() -> None:
             if archive := runtime_env.get("working_dir"):
                 runtime_env["working_dir"] = archive.removesuffix(".zip")
                 archives.unpack(archive, runtime_env["working_dir"])
+                copies.mark_shipped(Path(runtime_env["working_dir"]))
         except OSError as error:
             tell(_unprepared(error))
         else:
-            tell(run(order.head, order.submission, sys.stderr.buffer, tell))
+            tell(run(order, sys.stderr.buffer, tell))
 
 
-def run(head: Record, submission: Submission, log: BinaryIO, tell: Callable[[Event], object]) -> Ended:
+def run(order: Order, log: BinaryIO, tell: Callable[[Event], object]) -> Ended:
     """Join the cluster, run a job whose `runtime_env` has local paths, and leave again."""
+    head, submission = order.head, order.submission
     os.environ.pop(CONFIG_VARIABLE, None)
+    os.environ[OUTPUTS_VARIABLE] = f"{order.outputs}/command"
     skate.alias_ray()  # the supervisor passes this on to the command
     runtime_env = {key: value for key, value in submission.runtime_env.items() if key != "worker_process_setup_hook"}
     try:
         sys.orig_argv = []  # so that it is not listed as a job of its own
         with skate.init(head.address, runtime_env=runtime_env, log_to_driver=False):
-            return _supervise(head, submission, log, tell)
+            return _supervise(order, log, tell)
     except BrokenPipeError:  # whoever read the output has gone
         raise
     except (NodeDiedError, ConnectionError):
@@ -95,13 +103,14 @@ def run(head: Record, submission: Submission, log: BinaryIO, tell: Callable[[Eve
         return Ended(JobStatus.FAILED, f"The job was cut short. {error}", JobErrorType.JOB_SUPERVISOR_ACTOR_DIED)
 
 
-def _supervise(head: Record, submission: Submission, log: BinaryIO, tell: Callable[[Event], object]) -> Ended:
-    variables: dict[str, str | None] = {}
+def _supervise(order: Order, log: BinaryIO, tell: Callable[[Event], object]) -> Ended:
+    head, submission = order.head, order.submission
+    variables: dict[str, str | None] = {OUTPUTS_VARIABLE: f"{order.outputs}/tasks"}
     if not (options := submission.needs()):
         # Such a job is like any program that is run on the head, with all of its cores and GPUs in view.
         options = {"scheduling_strategy": NodeAffinitySchedulingStrategy(head.node, soft=False)}
         given = submission.runtime_env.get("env_vars", {})
-        variables = {name: os.environ.get(name) for name in _SET_FOR_WORKERS if name not in given}
+        variables |= {name: os.environ.get(name) for name in _SET_FOR_WORKERS if name not in given}
     own = {"num_cpus": 0, "max_concurrency": 2, "enable_task_events": False}
     supervisor: Any = skate.remote(Supervisor, **own | options).remote()
     inherited = {key: value for key, value in submission.runtime_env.items() if key != "py_modules"}

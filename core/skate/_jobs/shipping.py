@@ -31,12 +31,12 @@ def list_requirements(runtime_env: dict[str, Any]) -> dict[str, Any]:
 def _upload(key: str, source: Any, excludes: Sequence[str], connection: Connection) -> str:
     if is_upload(source):
         return str(source)
-    with tempfile.TemporaryDirectory(prefix="upload-", dir=user_root(None)) as scratch:
-        # Staging leaves out the folder three levels above this one, so that Skate never ships its own files.
-        staged = Path(scratch, "packages", "upload")
+    with tempfile.TemporaryDirectory(prefix="upload-", dir=(root := user_root(None))) as scratch:
+        (empty := Path(scratch, "content")).mkdir()
         archive = Path(scratch, "archive.zip")
-        copy = packages.stage(key, packages.locate(source), excludes, str(staged))
-        archives.pack(staged / copy, archive, zipfile.ZIP_DEFLATED)
+        archives.pack(
+            packages.copy(key, packages.locate(source), excludes, empty, Path(root)), archive, zipfile.ZIP_DEFLATED
+        )
         with archive.open("rb") as file:
             digest = hashlib.sha256()
             while chunk := file.read(2**20):

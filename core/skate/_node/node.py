@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from skate._node import machine, pressure
 from skate._node.clients import Client, Flavor, Job, Worker
 from skate._node.core import Core
+from skate._node.gpus import find_gpus
 from skate._node.launcher import ProcessLauncher
 from skate._node.logs import DriverSink, Relay
 from skate._node.loop import Link, Loop
@@ -171,13 +172,24 @@ class Node:
             self.loop.flush()
             self.loop.poll(remaining)
         launcher.servers.shutdown()
-        for folder in (f"{self.config.session_dir}/packages", scratch_folder(self.config.session_dir)):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(scratch_folder(self.config.session_dir), ignore_errors=True)
+        self._release_copies()
         for relay in self.relays.values():
             relay.close()
         deadline = time.monotonic() + _LAST_OUTPUT_S
         for relay in self.relays.values():
             relay.wait(deadline - time.monotonic())
+
+    def _release_copies(self) -> None:
+        if not os.path.isdir(f"{self.config.session_dir}/packages"):  # most programs ship nothing
+            return
+        from skate._cluster import copies
+
+        with contextlib.suppress(OSError):  # whoever prunes this session tries again
+            moved = copies.release_all(self.config.session_dir)
+            for job in self.relays:
+                for folder in moved.get(job.id, ()):
+                    job.warn(copies.announce(folder))
 
     # For the core, which is made before the launcher
 
@@ -218,6 +230,7 @@ class Node:
                 handlers[type(message)](client, message)
 
     def on_worker_exit(self, worker: Worker, how: str) -> None:
+        self._meters.on_exit(worker)
         if worker is self._victim:
             self._victim, self._relieved_at = None, time.monotonic()
         if not self._is_stopping:
@@ -285,7 +298,7 @@ class Node:
 
 
 def _measure(config: NodeConfig, memory: int, is_head: bool) -> Pool:
-    gpus, model = machine.find_gpus(config.num_gpus)
+    gpus, model = find_gpus(config.num_gpus)
     amounts = {
         "CPU": machine.cpu_count() if config.num_cpus is None else config.num_cpus,
         "GPU": len(gpus),

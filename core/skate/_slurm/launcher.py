@@ -61,7 +61,7 @@ def start_cluster(options: dict[str, Any], interface: str | None, patience_s: fl
 class _Steps:
     def __init__(self, commands: list[list[str]], patience_s: float) -> None:
         self._patience_s, self._deadline = patience_s, time.monotonic() + patience_s
-        self._reports: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
+        self._reports: queue.Queue[list[str]] = queue.Queue()  # a SimpleQueue can outwait its timeout for ever
         self._nodes: dict[str, Joined] = {}
         self._processes: list[subprocess.Popen[bytes]] = []
         atexit.register(self._stop)

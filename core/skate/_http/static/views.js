@@ -95,6 +95,7 @@ const logOf = (get, job) => get(`dashboard/log?${new URLSearchParams(job.submiss
 async function jobs(get, query) {
   const rows = await get("dashboard/jobs"), idOf = job => job.submission_id ?? job.job_id;
   const chosen = rows.find(job => idOf(job) === query.job) ?? rows[0];
+  const outputs = chosen?.submission_id ? await get(`jobs/${encodeURIComponent(chosen.submission_id)}/outputs`).catch(() => []) : [];
   return [
     title("Jobs"),
     table(["Job", "Status", "Command", "Began", "Took"], rows.slice(0, query.all ? 200 : 10).map(job => [
@@ -102,6 +103,7 @@ async function jobs(get, query) {
       job.start_time && span(Math.round(((job.end_time ?? Date.now()) - job.start_time) / 1000) || 1),
     ]), "No program has joined this cluster."),
     rows.length > 10 && !query.all && h("p", {}, link({view: "Jobs", all: 1}, "Older jobs")),
+    outputs.length > 0 && [title(`Files of ${idOf(chosen)}`), table(["Machine", "Folder"], outputs.map(one => [one.host, code(one.path)]))],
     chosen && [
       title(`${chosen.submission_id ? "Output" : "Workers' output"} of ${idOf(chosen)}`),
       chosen.status === "FAILED" && h("p", {className: "note bad"}, chosen.message?.split("\n")[0]),

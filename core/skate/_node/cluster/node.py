@@ -192,6 +192,7 @@ class ClusterNode(Node):
 
     def _on_driver_gone(self, driver: Client) -> None:
         self._drivers_here.discard(driver)
+        self._meters.on_exit(driver)
         self.core.tasks.history.note_departure(driver.job.id)
         if not self._is_stopping:
             self._store.forget(driver)
@@ -220,7 +221,7 @@ class ClusterNode(Node):
         def on_installed(failure: m.Failure | None) -> None:
             then(None if failure is None else f"could not start. {failure.text}")
 
-        self._packages.install(flavor.job, flavor.env.packages(), on_installed)
+        self._packages.install(flavor.job, flavor.env, on_installed)
 
     # Bulk data
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from skate._cluster import copies
+from skate._cluster.folders import OUTPUTS_VARIABLE
 from skate._node.clients import Job
 from skate._node.cluster.jobs import Jobs
 from skate._node.cluster.peers import Peer, Peers
@@ -20,7 +20,7 @@ from skate._node.cluster.transfers import Transfer, Transfers
 from skate._node.loop import Loop
 from skate._wire import limits
 from skate._wire.launch import package_folder
-from skate._wire.messages import Failure
+from skate._wire.messages import Env, Failure
 from skate._wire.peers import KeepPackage, MeasurePackage
 
 Then = Callable[[Failure | None], object]
@@ -36,6 +36,8 @@ class Packages:
         self.used_by: dict[str, set[str]] = {}
         self._under_way: dict[Hashable, list[Then]] = {}
         self._disk = ThreadPoolExecutor(1, "skate-packages")
+        self._clearing = ThreadPoolExecutor(thread_name_prefix="skate-clearing")
+        """Moving one job's files can take long, and must not keep another from starting or ending."""
 
     def archive(self, package: str) -> str:
         return f"{self._folder}/{package}.zip"
@@ -69,8 +71,8 @@ class Packages:
 
     # From the head to a job's folder
 
-    def install(self, job: Job, packages: Sequence[str], then: Then) -> None:
-        folders = {package: package_folder(self._session_dir, job.id, package) for package in packages}
+    def install(self, job: Job, env: Env, then: Then) -> None:
+        folders = {package: package_folder(self._session_dir, job.id, package) for package in env.packages()}
         missing = next((package for package, folder in folders.items() if not os.path.isdir(folder)), None)
         if missing is None:
             then(None)
@@ -83,16 +85,29 @@ class Packages:
             self._peers.ask_head(MeasurePackage(missing), download)
 
         def unpack(done: Then) -> None:
-            work = partial(_unpack, self.archive(missing), folders[missing])
+            outputs = dict(env.env_vars).get(OUTPUTS_VARIABLE)
+            work = partial(_unpack, self.archive(missing), folders[missing], outputs)
             self._obtain(missing, from_head, lambda failure: done(failure) if failure else self._on_disk(work, done))
 
         self._use(job.id, missing)
-        self._once(folders[missing], unpack, lambda bad: then(bad) if bad else self.install(job, packages, then))
+        self._once(folders[missing], unpack, lambda bad: then(bad) if bad else self.install(job, env, then))
 
-    def clear(self, job: str) -> None:
-        """The job's workers have gone."""
-        self.used_by.pop(job, None)
-        self._disk.submit(shutil.rmtree, package_folder(self._session_dir, job), ignore_errors=True)
+    def clear(self, job: Job, then: Callable[[], object]) -> None:
+        """The job's workers have gone. Call `then` once the job has been told where the files that they wrote are."""
+
+        def report(future: Future[list[Path]]) -> None:
+            if (error := future.exception()) is not None:
+                job.warn(f"What workers wrote in their copy of working_dir is still in {folder}: {error}")
+            for kept in [] if error else future.result():
+                job.warn(copies.announce(kept))
+            then()
+
+        self.used_by.pop(job.id, None)
+        if os.path.isdir(folder := package_folder(self._session_dir, job.id)):
+            released = self._clearing.submit(copies.release, folder)
+            released.add_done_callback(lambda future: self._loop.call_soon(partial(report, future)))
+        else:
+            then()
         in_use = set[str]().union(*self.used_by.values())
         for package in [package for package in self._sizes if package not in in_use]:
             if sum(self._sizes.values()) > limits.CACHED_PACKAGE_BYTES:
@@ -159,11 +174,8 @@ def _pack(folder: str, archive: str) -> None:
             packed.write(path, path.relative_to(folder))
 
 
-def _unpack(archive: str, folder: str) -> None:
-    _make_folders(os.path.dirname(folder))
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(folder)) as scratch, zipfile.ZipFile(archive) as packed:
-        os.mkdir(content := f"{scratch}/content")
+def _unpack(archive: str, folder: str, outputs: str | None) -> None:
+    with copies.drafting(os.path.dirname(folder), outputs) as draft, zipfile.ZipFile(archive) as packed:
         for member in packed.infolist():
-            os.chmod(packed.extract(member, content), member.external_attr >> 16 & 0o100 | 0o600)
-        if not os.path.isdir(folder):  # otherwise a worker here has staged the same content meanwhile
-            os.rename(content, folder)
+            os.chmod(packed.extract(member, draft), member.external_attr >> 16 & 0o100 | 0o600)
+        copies.install(draft, Path(folder), outputs)

@@ -39,7 +39,7 @@ class NodeSite:
 
     def derive_job(self, parent: Job) -> Job:
         job = self.open_job(self._node.next_client_id().hex(), parent.config, parent.id)
-        job.log_levels = parent.log_levels
+        job.log_levels, job.sources = parent.log_levels, parent.sources
         self.packages.used_by[job.id] = set(self.packages.used_by.get(parent.id, ()))
         self.core.jobs.add(job)
         return job
@@ -64,10 +64,9 @@ class NodeSite:
             return
         then = self._closing.pop(job)
         self.core.objects.release_all(job)
-        self.packages.clear(job.id)
         if (sink := self._sinks.get(job.id)) is not None:
             sink.on_closed = lambda: (self._sinks.pop(job.id, None), then())
-        self._node.relays.pop(job).close()
+        self.packages.clear(job, lambda: self._node.relays.pop(job).close())
 
     def tick(self, now: float) -> None:
         """Only a driver's own node waits on the clock."""

@@ -1,13 +1,16 @@
-"""Reports on the machine: its use, users' metrics and the node's log files."""
+"""Reports on the machine: its use, users' metrics, the node's log files and the files that jobs wrote."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from functools import partial
+from pathlib import Path
 
+from skate._cluster import copies
 from skate._node.observing.view import Report, Row, View
 from skate._node.resources import in_units
+from skate._wire.launch import package_folder
 
 _PAGE_BYTES = 2**20
 
@@ -55,7 +58,7 @@ def _gpus(ids: list[str]) -> list[Row]:
 
 
 def meters(view: View) -> Row:
-    return {"rows": list(view.meters.values.items()), "dropped": view.meters.dropped}
+    return {"rows": view.meters.rows(), "dropped": view.meters.dropped}
 
 
 def logs(view: View) -> Report:
@@ -83,3 +86,19 @@ def log(view: View, name: str, offset: int) -> Report:
         return 0, b""
 
     return (yield page)
+
+
+def outputs(view: View, name: str) -> Report:
+    """A submitted job's folders on this machine, and the names of all those in which this node may run workers."""
+    jobs = [id for id, part in view.cluster.jobs.parts.items() if not part.job.is_over] if view.cluster else []
+
+    def look() -> Row:
+        links = (link for job in jobs for link in Path(package_folder(view.config.session_dir, job)).glob("*"))
+        return {"folders": list(map(str, copies.of_job(name))), "in_use": [link.resolve().name for link in links]}
+
+    return (yield look)
+
+
+def delete_outputs(view: View, name: str, spared: list[str]) -> Report:
+    yield partial(copies.delete_job, name, spared)
+    return True

@@ -45,7 +45,7 @@ class Observers:
             for report in (
                 *(work.tasks, work.task_counts, work.attempts, work.actors, work.workers, work.drivers),
                 *(objects.objects, objects.spans, objects.holders, objects.makers),
-                *(host.vitals, host.meters, host.logs, host.log),
+                *(host.vitals, host.meters, host.logs, host.log, host.outputs, host.delete_outputs),
                 *(obstacles.obstacles, obstacles.holding),
             )
         }
