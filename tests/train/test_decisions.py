@@ -1,22 +1,28 @@
 """The parts that decide, as orders of events."""
 
+import collections
 import dataclasses
 import functools
 import subprocess
 import sys
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skate.train import CheckpointConfig
+from skate.train import CheckpointConfig, DataConfig
 from skate.train._lockstep import PATIENCE_S, REPORT, RETURNED, Lockstep, Progress, Pulse
-from skate.train._retention import surplus
+from skate.train._metrics import ScoreError, parse_lines, plain, score, to_json
+from skate.train._retention import check_rankable, settle_order, settle_stored_order, surplus
 from skate.train._seats import Whereabouts, assign_seats
 from skate.train._settings import describe, differences
+from skate.train._shards import make_shards
 
 LONG = 100 * PATIENCE_S
 Record = dataclasses.make_dataclass("Record", ["weights"])
@@ -81,13 +87,96 @@ def test_the_home_node_has_the_first_ranks_and_gpus_are_numbered_within_a_node()
 @given(st.lists(st.integers(0, 9), min_size=1), st.integers(1, 4))
 def test_pruning_as_it_goes_keeps_the_best_and_the_latest(scores, count):
     kept = []
-    for position, score in enumerate(scores):
-        kept.append({"score": score, "position": position})
+    for position, value in enumerate(scores):
+        kept.append({"score": value, "position": position})
         for unwanted in reversed(surplus(kept, CheckpointConfig(count, "score"))):
             del kept[unwanted]
     assert len(kept) <= count + 1
     assert kept[-1]["position"] == len(scores) - 1
     assert sorted(each["score"] for each in kept)[-count:] == sorted(scores)[-count:]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        torch.tensor([[0.5]], requires_grad=True),
+        np.array([0.5]),
+        np.float16(0.5),
+        np.longdouble(0.5),
+        pd.Series([0.5]),
+        Decimal("0.5"),
+        Fraction(1, 2),
+        [0.5],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_one_number_is_a_score_in_any_wrapping_and_after_being_stored(value):
+    metrics = plain({"val": collections.OrderedDict(loss=value)})
+    check_rankable(metrics, CheckpointConfig(1, "val/loss"))
+    assert score(metrics, "val/loss") == score(parse_lines(to_json(metrics).encode())[0], "val/loss") == 0.5
+
+
+@pytest.mark.parametrize(
+    ("metrics", "complaint"),
+    [
+        ({"loss": "0.5"}, "gave '0.5' for it. Report one number"),
+        ({"loss": np.zeros(2)}, "Report one number"),
+        ({"loss": 1j}, "Report one number"),
+        ({"loss": {"val": 0.5}}, "such as 'loss/val'"),
+        ({"val": {"loss": 0.5}}, "gave 'val/loss'"),
+        ({"Loss": 0.5}, "gave 'Loss'"),
+    ],
+)
+def test_a_score_that_cannot_be_ranked_is_refused_and_never_pruned(metrics, complaint):
+    keeping = CheckpointConfig(1, "loss", "min")
+    with pytest.raises(ScoreError, match=complaint):
+        check_rankable(metrics, keeping)
+    assert surplus([metrics] * 3, keeping) == []
+
+
+def test_checkpoints_without_the_score_are_pruned_only_once_another_has_it():
+    keeping, unscored = CheckpointConfig(1, "val_loss", "min"), [{"loss": 1}, {"val_loss": None}, {}]
+    for metrics in unscored:
+        check_rankable(metrics, keeping)
+    assert surplus(unscored, keeping) == []
+    assert surplus([*unscored, {"val_loss": 2}, {"val_loss": "1"}, {"val_loss": float("nan")}, {}], keeping) == [
+        0,
+        1,
+        2,
+        5,
+    ]
+
+
+@pytest.mark.parametrize("name", ["loss", "val/loss", "valLoss", "test_RMSE", "top5_error", "mlogloss", "perplexity"])
+def test_the_order_of_a_loss_comes_from_the_sweep_or_is_asked_for(name):
+    assert settle_order(CheckpointConfig(1, name), {name: "min"}).checkpoint_score_order == "min"
+    assert settle_order(CheckpointConfig(1, name, "max"), {name: "min"}).checkpoint_score_order == "max"
+    assert settle_order(CheckpointConfig(None, name)).num_to_keep is None
+    with pytest.raises(ValueError, match='Pass checkpoint_score_order="min"'):
+        settle_order(CheckpointConfig(1, name), {"accuracy": "max"})
+    assert settle_stored_order(CheckpointConfig(1, name, "max"), {name: "min"}) == CheckpointConfig(1, name, "min")
+    assert settle_stored_order(CheckpointConfig(1, name, "max")).num_to_keep is None
+
+
+@pytest.mark.parametrize("name", [None, "accuracy", "neg_mean_squared_error", "glossary_hits", "answer_rate"])
+def test_any_other_score_is_best_at_its_highest(name):
+    assert settle_order(CheckpointConfig(1, name), {"loss": "min"}).checkpoint_score_order == "max"
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (tuple, list),
+        (np.array, list),
+        (torch.tensor, torch.Tensor.tolist),
+        (lambda rows: pd.DataFrame({"x": rows}, index=rows[::-1]), lambda frame: list(frame["x"])),
+        (lambda rows: pa.table({"x": rows}), lambda table: table["x"].to_pylist()),
+    ],
+)
+def test_training_shards_are_equal_and_lose_no_row_and_evaluation_shards_repeat_none(make, read):
+    shards = make_shards(dict.fromkeys(["train", "val_set"], make(list(range(7)))), DataConfig(), 3)
+    assert [read(own["train"]) for own in shards] == [[0, 3, 6], [0, 1, 4], [1, 2, 5]]
+    assert [read(own["val_set"]) for own in shards] == [[0, 3, 6], [1, 4], [2, 5]]
 
 
 def test_settings_are_described_alike_by_every_process():

@@ -38,6 +38,12 @@ from train.training import column, contents
         (lambda: TorchTrainer(lambda: None, datasets={"train": "data.csv"}), "Cannot divide the dataset 'train'"),
         (lambda: TorchTrainer(lambda: None, dataset_config=DataConfig(["valid"])), r"names \['valid'\]"),
         (lambda: TorchTrainer(lambda: None, run_config=RunConfig(log_to_file=True)).fit(), "not support log_to_file"),
+        (
+            lambda: TorchTrainer(
+                lambda: None, run_config=RunConfig(checkpoint_config=CheckpointConfig(1, "loss"))
+            ).fit(),
+            "looks like a loss",
+        ),
         (lambda: TorchTrainer(lambda: None).as_trainable()({"lr": 1}), 'under "train_loop_config"'),
     ],
 )

@@ -1,9 +1,11 @@
 """What a run gives its training function, and what it records."""
 
+import collections
 import errno
 import fcntl
 import json
 import os
+import tempfile
 import threading
 import time
 
@@ -42,12 +44,12 @@ def test_each_rank_knows_its_place_and_is_in_the_process_group(fit):
     assert (result.metrics, result.checkpoint, result.error, result.config) == (None, None, None, {"lr": 0.1})
 
 
-def test_one_worker_gets_its_model_and_loader_back_as_they_are(fit):
+def test_one_worker_gets_its_model_as_it_is_and_every_batch(fit):
     def loop():
         model, loader = torch.nn.Linear(1, 1), torch.utils.data.DataLoader(range(4))
-        return train.torch.prepare_model(model) is model and train.torch.prepare_data_loader(loader) is loader
+        return train.torch.prepare_model(model) is model, list(map(int, train.torch.prepare_data_loader(loader)))
 
-    assert fit(loop, 1).return_value
+    assert fit(loop, 1).return_value == (True, [0, 1, 2, 3])
 
 
 def test_a_rank_has_as_many_threads_as_cpus(fit):
@@ -125,15 +127,47 @@ def test_a_terminal_shows_a_report_while_the_run_goes_on(fit, tmp_path, monkeypa
         assert fit(loop, verbose=1).error is None
 
 
-def test_a_checkpoint_merges_all_ranks_files_and_the_first_rank_wins_a_clash(fit):
+def test_a_checkpoint_has_all_ranks_files_and_each_rank_gets_its_own_back(fit):
     def loop():
-        report_files({}, {"model": f"of {rank()}", f"shards/{rank()}": "x"})
+        report_files({}, {"model": "same", "state": f"of {rank()}", f"shards/{rank()}": "x"})
+        own = contents(train.get_checkpoint())
+        report_files({}, own | {"state": "same"})
         report_files({}, {"only": "2"}) if rank() == 2 else train.report({})
-        return gather(contents(train.get_checkpoint()))
+        return gather((own["state"], own["model"], own["shards/1"], contents(train.get_checkpoint())))
 
     result = fit(loop, 3)
-    assert contents(result.best_checkpoints[0][0]) == {"model": "of 0"} | {f"shards/{n}": "x" for n in range(3)}
-    assert result.return_value == [{"only": "2"}] * 3
+    first, second, _ = (contents(checkpoint) for checkpoint, _ in result.best_checkpoints)
+    common = {"model": "same"} | {f"shards/{n}": "x" for n in range(3)}
+    assert first == common | {"state": "of 0", ".ranks/1/state": "of 1", ".ranks/2/state": "of 2"}
+    assert second == common | {"state": "same"}
+    assert result.return_value == [(f"of {n}", "same", "x", {"only": "2"}) for n in range(3)]
+
+
+def test_scores_in_tensors_and_nested_mappings_keep_the_best_and_reach_everything(fit):
+    def loop():
+        for loss in (0.75, 0.25, 0.5, 1.0, 0.0):
+            metrics = {"val": collections.defaultdict(float, loss=torch.tensor([loss])), "seen": np.array([loss])}
+            report_files(metrics, {"loss": str(loss)})
+
+    result = fit(loop, 1, checkpoint_config=CheckpointConfig(1, "val/loss", "min"), stop={"seen": 1})
+    for each in (result, Result.from_path(result.path)):
+        assert [contents(checkpoint)["loss"] for checkpoint, _ in each.best_checkpoints] == ["0.25", "1.0"]
+        assert contents(each.get_best_checkpoint("val/loss", "min")) == {"loss": "0.25"}
+        assert each.metrics_dataframe["val/loss"].tolist() == [0.75, 0.25, 0.5, 1.0]
+    assert [event.value for event in EventAccumulator(result.path).Reload().Scalars("seen")] == [0.75, 0.25, 0.5, 1.0]
+
+
+def test_a_score_that_cannot_be_ranked_raises_in_report_and_deletes_nothing(fit, caplog):
+    def loop():
+        for score in (0.5, "0.9", 0.1):
+            report_files({"score": score}, {"score": str(score)})
+
+    with pytest.raises(TrainingFailedError, match=r"(?s)in loop.*'score', but report\(\) gave '0.9'") as caught:
+        fit(loop, checkpoint_config=CheckpointConfig(1, "score"), max_failures=1)
+    assert [contents(each)["score"] for each, _ in caught.value.result.best_checkpoints] == ["0.5", "0.9"]
+    assert "Restarting" not in caplog.text
+    with pytest.raises(TrainingFailedError, match="stop names 'score'"):
+        fit(lambda: train.report({"score": torch.ones(2)}), 1, name="other", stop={"score": 1})
 
 
 @pytest.mark.parametrize(
@@ -199,6 +233,38 @@ def test_changed_settings_under_one_name_are_refused_and_nothing_is_touched(fit,
     assert files() == before
 
 
+def test_a_finished_run_refuses_other_inputs_and_a_failed_one_takes_a_fix(fit, tmp_path):
+    def run(rows, divisor):
+        def loop():
+            if not train.get_checkpoint():
+                report_files({}, {})
+            if not (tmp_path / "done").exists():
+                train.report({"mean": sum(train.get_dataset_shard("d")) / divisor})
+
+        return fit(loop, 1, datasets={"d": rows})
+
+    with pytest.raises(TrainingFailedError, match="ZeroDivisionError"):
+        run([1, 1], 0)
+    assert run([1, 1], 2).metrics == {"mean": 1}
+    (tmp_path / "done").touch()
+    with pytest.raises(ValueError, match=r"has finished, with other inputs: the dataset 'd' has changed\. Give"):
+        run([5, 5], 2)
+    with pytest.raises(ValueError, match="the variable divisor was 2 and is now 4"):
+        run([1, 1], 4)
+    again = run(lambda: [1, 1], 2)
+    assert (again.metrics, len(again.metrics_history)) == ({"mean": 1}, 2)
+
+
+def test_a_stopped_ranks_temporary_directory_is_removed_but_not_what_it_meant_to_keep(fit, tmp_path):
+    def loop():
+        with tempfile.TemporaryDirectory() as folder:
+            train.report({"n": 1, "folder": folder, "kept": tempfile.mkdtemp()})
+
+    metrics = fit(loop, 1, stop={"n": 1}).metrics
+    until(lambda: not os.path.exists(metrics["folder"]))
+    os.rmdir(metrics["kept"])
+
+
 def test_two_runs_cannot_share_a_folder(fit):
     class Intruder(UserCallback):
         def after_report(self, run_context, metrics, checkpoint):
@@ -216,14 +282,26 @@ def test_storage_without_locks_can_be_used(fit, monkeypatch):
     assert contents(fit(lambda: report_files({}, {"a": "b"})).checkpoint) == {"a": "b"}
 
 
-@pytest.mark.parametrize("make", [threading.Lock, lambda: train.torch.prepare_model(torch.nn.Linear(1, 1))])
-def test_a_return_value_that_cannot_reach_the_driver_does_not_fail_the_run(fit, make):
+class Unloadable:
+    def __reduce__(self):
+        return int, ("only on a rank",)
+
+
+@pytest.mark.parametrize("make", [threading.Lock, Unloadable])
+def test_a_return_value_that_cannot_reach_the_driver_fails_only_when_it_is_read(fit, make):
     def loop():
         train.report({"done": True})
         return make()
 
-    result = fit(loop)
-    assert (result.metrics, result.return_value, result.error) == ({"done": True}, None, None)
+    result = fit(loop, 1)
+    assert (result.metrics, result.error) == ({"done": True}, None)
+    with pytest.raises(RuntimeError, match="cannot reach the driver"):
+        _ = result.return_value
+
+
+def test_a_prepared_model_is_returned_as_the_model_inside(fit):
+    returned = fit(lambda: {"model": train.torch.prepare_model(torch.nn.Linear(1, 1))}).return_value
+    assert type(returned["model"]) is torch.nn.Linear
 
 
 def test_the_older_restore_takes_its_options_from_the_run(fit, tmp_path):
@@ -287,7 +365,7 @@ class Stream:
         return "whole"
 
 
-def test_datasets_are_divided_equally_or_given_whole(fit):
+def test_datasets_are_divided_or_given_whole(fit):
     def loop():
         listed, array, frame, *others = map(train.get_dataset_shard, datasets)
         return gather([listed, array.tolist(), list(frame["x"]), *others])
@@ -296,7 +374,8 @@ def test_datasets_are_divided_equally_or_given_whole(fit):
     datasets |= {"stream": Stream(), "made late": lambda: ["abc"], "valid": Stream()}
     config = DataConfig(["list", "array", "frame", "stream"])
     assert fit(loop, datasets=datasets, dataset_config=config).return_value == [
-        [*[[n, n + 2]] * 3, f"part {n} of 2, equal=True", ["abc"], "whole"] for n in range(2)
+        [[0, 2, 4], [0, 2], [0, 2, 4], "part 0 of 2, equal=True", ["abc"], "whole"],
+        [[0, 1, 3], [1, 3], [0, 1, 3], "part 1 of 2, equal=True", ["abc"], "whole"],
     ]
 
 

@@ -13,8 +13,8 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
-def sole_writer(path: str | os.PathLike[str], if_taken: Exception, *, is_optional: bool = False) -> Iterator[None]:
-    """Hold the lock file at `path`. If it is optional, go without on a file system that has no locks."""
+def sole_writer(path: str | os.PathLike[str], if_taken: Exception, *, is_optional: bool = False) -> Iterator[bool]:
+    """Hold the lock file at `path`. If it is optional and the file system has no locks, give False instead."""
     with open(path, "ab") as lock, contextlib.ExitStack() as held:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -23,7 +23,9 @@ def sole_writer(path: str | os.PathLike[str], if_taken: Exception, *, is_optiona
         except OSError as error:
             if not (is_optional and error.errno in _NO_LOCKS):
                 raise
+            is_held = False
         else:
             # Closing would leave it with any child that was forked meanwhile.
             held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
-        yield
+            is_held = True
+        yield is_held

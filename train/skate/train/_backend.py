@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
@@ -41,3 +42,12 @@ class Backend(Protocol):
 
     def is_peer_failure(self, error: BaseException) -> bool:
         """Whether the error may only be the echo of another rank's trouble."""
+
+    def sample_weights(self) -> Any:
+        """On a rank, at each report and when its function returns: a little of what it has trained."""
+
+    def find_drift(self, samples: Sequence[Any], files: Sequence[Collection[str] | None] | None) -> str | None:
+        """In the driver: an error's text, if the ranks' samples show that each trains a model of its own by mistake.
+
+        `files` has the names in each rank's checkpoint, or None for a rank without one. It is None when the run ends.
+        """

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +18,14 @@ from skate.train._callback import RunContext
 from skate.train._checkpoint import Checkpoint
 from skate.train._delivery import Inbox, Parcel, if_portable, pack
 from skate.train._group import HopelessError, Listener, WorkerGroup
-from skate.train._metrics import score
+from skate.train._merging import Files, contested, destinations
+from skate.train._metrics import ScoreError, check_score, flatten, score
 from skate.train._progress import ProgressDisplay
-from skate.train._rank import Latest, Report, Upload, rank_session
+from skate.train._rank import Compare, Latest, Report, Upload, rank_session
 from skate.train._records import Records
 from skate.train._reservation import capacity, room_for_more
-from skate.train._result import Result
+from skate.train._result import Result, Unsent
+from skate.train._retention import check_rankable
 from skate.train._session import TrainContext
 from skate.train.error import TrainingFailedError, WorkerGroupError
 
@@ -69,6 +72,8 @@ class Controller(Listener):
             raise
 
     def _end(self, status: str, error: BaseException | None = None, return_value: Any = None) -> Result:
+        if isinstance(return_value, Unsent):
+            logger.warning("%s", return_value)
         result = self._records.end(status, error, return_value)
         result.config = self._job.options.train_loop_config
         self._display.ended(status, str(self._records.folder))
@@ -100,10 +105,19 @@ class Controller(Listener):
         with WorkerGroup(self._scaling, job.backend, job.context, self._config.worker_runtime_env) as group:
             self._note_size(len(group))
             self._display.started(len(group), nodes=group.seats[-1].node_rank + 1)
-            shared = job.function, job.options.train_loop_config or {}, self._records.inbox, self._latest()
-            returned = group.run_each(_train, [(*shared, own) for own in job.make_shards(len(group))], self)[0]
-            with _return_value_is_optional():
-                return returned and skate.get(returned)[0]
+            config, records = job.options.train_loop_config or {}, self._records
+            shared = job.function, config, records.inbox, self._latest(), records.reports_until_latest
+            outcomes = group.run_each(_train, [(*shared, own) for own in job.make_shards(len(group))], self)
+            self._check_drift([weights for _, weights in outcomes], None)
+            returned = outcomes[0][0]
+            try:
+                return returned if returned is None or isinstance(returned, Unsent) else skate.get(returned)[0]
+            except Exception as error:  # training has succeeded, and must not fail for a stray `return`
+                return Unsent(str(error))
+
+    def _check_drift(self, weights: Sequence[Any], files: Sequence[Collection[str] | None] | None) -> None:
+        if message := self._job.backend.find_drift(weights, files):
+            raise HopelessError(message, {0: RuntimeError(message)})
 
     def _note_size(self, size: int) -> None:
         if size < self._scaling.max_workers:
@@ -124,20 +138,28 @@ class Controller(Listener):
         self._packed = self._packed or pack(checkpoint)
         return self._packed
 
-    def on_reports(self, reports: list[Report]) -> Sequence[Upload | None]:
+    def on_reports(self, reports: list[Report]) -> Sequence[Compare | Upload | ScoreError | None]:
         self._reports = reports
+        self._check_drift([report.weights for report in reports], [report.files for report in reports])
         if all(report.files is None for report in reports):
             self._announce(self._records.add(reports[0].metrics, [], None))
-            return [None] * len(reports)
+            return [self._objection(has_checkpoint=False)] * len(reports)
+        files = [report.files or {} for report in reports]
+        if names := contested(files):
+            return [Compare(sorted(names.intersection(own))) for own in files]
+        return self._uploads(files)
+
+    def on_digests(self, digests: list[Files]) -> Sequence[Upload]:
+        return self._uploads(
+            [{**(report.files or {}), **own} for report, own in zip(self._reports, digests, strict=True)]
+        )
+
+    def _uploads(self, files: Sequence[Files]) -> list[Upload]:
         name = self._checkpoint_name()
         straight_to = name if self._records.claim(name) else None
-        senders = {file: rank for rank, report in reversed(list(enumerate(reports))) for file in report.files or ()}
-        return [
-            Upload([file for file in report.files or () if senders[file] == rank], straight_to)
-            for rank, report in enumerate(reports)
-        ]
+        return [Upload(own, straight_to) for own in destinations(files)]
 
-    def on_parcels(self, parcels: list[Parcel]) -> Latest | None:
+    def on_parcels(self, parcels: list[Parcel]) -> tuple[Latest | None, ScoreError | None]:
         try:
             checkpoint = self._records.add(self._reports[0].metrics, parcels, self._checkpoint_name())
         except ObjectLostError as error:
@@ -146,7 +168,19 @@ class Controller(Listener):
         self._announce(checkpoint)
         if self._can_grow():
             raise _Outgrown
-        return self._latest()
+        return self._latest(), self._objection(has_checkpoint=True)
+
+    def _objection(self, *, has_checkpoint: bool) -> ScoreError | None:
+        """What `report` is to raise. The report has been stored by then, so that no work is lost."""
+        row, stop = self._records.history.rows[-1], self._config.stop
+        try:
+            if has_checkpoint:
+                check_rankable(row, self._config.checkpoint_config)
+            for metric in flatten(stop) if isinstance(stop, Mapping) else ():
+                check_score(row, metric, "stop")
+        except ScoreError as error:
+            return error
+        return None
 
     def _checkpoint_name(self) -> str:
         names = {report.checkpoint_dir_name for report in self._reports if report.files is not None}
@@ -161,6 +195,7 @@ class Controller(Listener):
         for callback in self._config.callbacks or ():
             callback.after_report(self._job.options, metrics, checkpoint)
         if _is_met(self._config.stop, str(self._config.name), rows[-1]):
+            self._check_drift([report.weights for report in self._reports], None)
             raise _Stopped
 
     def _can_grow(self) -> bool:
@@ -174,17 +209,9 @@ class Controller(Listener):
 
 def _is_met(stop: Any, name: str, row: dict[str, Any]) -> bool:
     if isinstance(stop, Mapping):
-        return any((value := score(row, metric)) is not None and value >= limit for metric, limit in stop.items())
+        limits = flatten(stop).items()
+        return any((value := score(row, metric)) is not None and value >= limit for metric, limit in limits)
     return stop is not None and bool(stop(name, row) or (hasattr(stop, "stop_all") and stop.stop_all()))
-
-
-@contextlib.contextmanager
-def _return_value_is_optional() -> Iterator[None]:
-    """Training has succeeded, and must not fail for a stray `return model`, which only a rank can unpickle."""
-    try:
-        yield
-    except Exception as error:
-        logger.warning("Result.return_value is None, since what the loop returned cannot reach the driver: %s", error)
 
 
 def takes_config(function: Callable[..., Any]) -> bool:
@@ -200,13 +227,39 @@ def takes_config(function: Callable[..., Any]) -> bool:
 
 
 def _train(
-    function: Callable[..., Any], config: dict[str, Any], inbox: Inbox, latest: Latest | None, shards: dict[str, Any]
-) -> skate.ObjectRef[Any] | None:
-    """What each rank runs. Only rank 0's result is kept."""
+    function: Callable[..., Any],
+    config: dict[str, Any],
+    inbox: Inbox,
+    latest: Latest | None,
+    reports: int,
+    shards: dict[str, Any],
+) -> tuple[skate.ObjectRef[Any] | Unsent | None, Any]:
+    """What each rank runs. It gives rank 0's result, and a sample of the weights."""
     session = rank_session()
     assert session is not None
-    session.begin(inbox, latest, shards)
-    value = function(config) if takes_config(function) else function()
-    with _return_value_is_optional():
-        return skate.put([value]) if value is not None and session.seat.world_rank == 0 else None
-    return None
+    session.begin(inbox, latest, reports, shards)
+    value = None
+    try:
+        value = function(config) if takes_config(function) else function()
+    except SystemExit as exit:
+        if exit.code:
+            raise
+    is_wanted = value is not None and session.seat.world_rank == 0
+    return _put(value) if is_wanted else None, session.backend.sample_weights()
+
+
+def _put(value: Any) -> skate.ObjectRef[Any] | Unsent:
+    try:
+        return skate.put([_unwrapped(value)])
+    except Exception as error:
+        return Unsent(str(error))
+
+
+def _unwrapped(value: Any) -> Any:
+    """Only a rank can unpickle a prepared model, so the driver gets the model inside, as it would from one worker."""
+    if type(value) is dict:
+        return {key: _unwrapped(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_unwrapped, value))
+    parallel = sys.modules.get("torch.nn.parallel")
+    return value.module if parallel and isinstance(value, parallel.DistributedDataParallel) else value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -40,12 +40,12 @@ class Parcel:
         return checkpoint_in(target)
 
 
-def pack(checkpoint: Checkpoint, only: Sequence[str] | None = None) -> Parcel:
-    """Copy a checkpoint's files, or `only` these, into the object store, a chunk at a time."""
+def pack(checkpoint: Checkpoint, only: Mapping[str, str] | None = None) -> Parcel:
+    """Copy a checkpoint's files, or `only` these under new names, into the object store, a chunk at a time."""
     source = folder_of(checkpoint)
-    folders, files = source.walk()
-    files = files if only is None else list(only)
-    return Parcel(None, folders, {name: [skate.put(chunk) for chunk in source.read_chunks(name)] for name in files})
+    folders, names = source.select(only)
+    files = {new_name: [skate.put(chunk) for chunk in source.read_chunks(name)] for name, new_name in names.items()}
+    return Parcel(None, folders, files)
 
 
 def if_portable(value: T) -> T | None:
@@ -91,7 +91,7 @@ class Inbox:
         return self._staging is not None and self.is_shared() and not self._staging.parent.exists(name)
 
     def send(
-        self, checkpoint: Checkpoint, *, straight_to: str | None = None, only: Sequence[str] | None = None
+        self, checkpoint: Checkpoint, *, straight_to: str | None = None, only: Mapping[str, str] | None = None
     ) -> Parcel:
         """In a worker. Once this returns, the checkpoint's own folder may be deleted.
 
@@ -110,7 +110,7 @@ class Inbox:
     def deliver(
         self, parcels: Sequence[Parcel], target: Folder, *, durable: bool = True, revision: str = ""
     ) -> Checkpoint:
-        """In the driver: merge the parcels into `target`, replacing what it held. The first wins a clash of names.
+        """In the driver: merge the parcels into `target`, replacing what it held.
 
         On a local disk the folder appears whole or not at all. Elsewhere, record it only after this has returned.
         Given the `revision` of the caller's records, a replaced checkpoint is kept until `recover` sees another.

@@ -15,7 +15,21 @@ from skate.train._backend import Backend, UnusableSetup
 from skate.train._config import ScalingConfig
 from skate.train._delivery import Parcel
 from skate.train._lockstep import REPORT, RETURNED, Lockstep, Pulse
-from skate.train._rank import PULSE_S, STORING, Arrival, CheckpointWanted, Event, Latest, Report, TrainWorker, Upload
+from skate.train._merging import Files
+from skate.train._metrics import ScoreError
+from skate.train._rank import (
+    COMPARING,
+    PULSE_S,
+    STORING,
+    Arrival,
+    CheckpointWanted,
+    Compare,
+    Event,
+    Latest,
+    Report,
+    TrainWorker,
+    Upload,
+)
 from skate.train._reservation import reserve
 from skate.train._seats import Seat, assign_seats
 from skate.train._session import TrainContext
@@ -37,12 +51,16 @@ class HopelessError(WorkerGroupError):
 class Listener:
     """Hears what the ranks ask of the driver while they run."""
 
-    def on_reports(self, reports: list[Report]) -> Sequence[Upload | None]:
-        """All ranks have reported. Say what each is to send of its checkpoint."""
+    def on_reports(self, reports: list[Report]) -> Sequence[Compare | Upload | ScoreError | None]:
+        """All ranks have reported. Say what each is to do with its checkpoint, or to raise."""
         raise NotImplementedError
 
-    def on_parcels(self, parcels: list[Parcel]) -> Latest | None:
-        """All ranks have sent that."""
+    def on_digests(self, digests: list[Files]) -> Sequence[Upload]:
+        """All ranks have read the files that were to be compared."""
+        raise NotImplementedError
+
+    def on_parcels(self, parcels: list[Parcel]) -> tuple[Latest | None, ScoreError | None]:
+        """All ranks have sent their files. Give the stored checkpoint, and any error that they are to raise."""
         raise NotImplementedError
 
     def pack_latest(self) -> Parcel:
@@ -185,7 +203,8 @@ class WorkerGroup:
             return WorkerGroupError(f"{who} was lost. {error}", {rank: error})
         if isinstance(error.cause, UnusableSetup):
             return HopelessError(str(error.cause), {rank: error})
-        return WorkerGroupError(f"{who} raised {type(error.cause).__name__}.\n{error}", {rank: error})
+        kind = HopelessError if isinstance(error.cause, ScoreError) else WorkerGroupError
+        return kind(f"{who} raised {type(error.cause).__name__}.\n{error}", {rank: error})
 
 
 def _out_of_step(rank: int, message: str) -> HopelessError:
@@ -232,6 +251,8 @@ class _Watch:
         answers: Sequence[Any] = values[:1] * len(values)
         if place == REPORT:
             answers = self._listener.on_reports(values)
+        elif place == COMPARING:
+            answers = self._listener.on_digests(values)
         elif place == STORING:
             answers = [self._listener.on_parcels([parcel for parcel in values if parcel])] * len(values)
         for rank, answer in enumerate(answers):

@@ -27,6 +27,8 @@ class History:
             del self.rows[count:]
             self._events.append(_tensorboard.restart(count + 1))
         self._lines.replace(b"".join(map(_line, self.rows)))
+
+    def restart_clock(self) -> None:
         self._reported_at = time.monotonic()
 
     def add(self, metrics: dict[str, Any], checkpoint_dir_name: str | None) -> None:

@@ -27,7 +27,7 @@ class Manifest:
     settings: dict[str, Any]
     """What must stay the same for the run to go on."""
     options: dict[str, Any]
-    """What may change, as it last was."""
+    """What may change, as it last was. Its `inputs` may not while it has `is_complete`."""
     status: str = "running"
     checkpoints: list[Entry] = field(default_factory=list)
     """Oldest first."""

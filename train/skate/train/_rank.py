@@ -14,16 +14,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import skate
-from skate._common.scratch import scratch_dir
+from skate._common.scratch import adopt_temporary_directories, scratch_dir
 from skate.train._backend import Backend
 from skate.train._checkpoint import Checkpoint, folder_of
 from skate.train._delivery import Inbox, Parcel
 from skate.train._lockstep import REPORT, Progress, Pulse
+from skate.train._merging import Files, as_saved_by, digests, identify
 from skate.train._seats import Seat, Whereabouts
 from skate.train._session import Session, TrainContext, activate, current
 from skate.train._storage import Folder
 
 PULSE_S = 0.5
+COMPARING = "report(), for the ranks' files to be compared"
 STORING = "report(), for its checkpoint to be stored"
 
 
@@ -39,16 +41,26 @@ class Arrival:
 @dataclass(frozen=True)
 class Report:
     metrics: dict[str, Any]
-    files: list[str] | None
+    files: Files | None
     """Those of its checkpoint, if it has one."""
     checkpoint_dir_name: str | None
+    weights: Any = None
+    """The backend's sample of them."""
+
+
+@dataclass(frozen=True)
+class Compare:
+    """The answer to a report in which several ranks have files of one name. The rank sends their digests."""
+
+    files: list[str]
 
 
 @dataclass(frozen=True)
 class Upload:
-    """The answer to a report that any rank gave a checkpoint. Each file is sent by the first rank that has it."""
+    """The answer to a report that any rank gave a checkpoint."""
 
-    files: list[str]
+    files: dict[str, str]
+    """Those that this rank sends, with their names in the stored checkpoint."""
     straight_to: str | None
 
 
@@ -92,6 +104,7 @@ class TrainWorker:
         context = replace(context, **{name: getattr(seat, name) for name in names})
         self._session = RankSession(seat, context, self._backend)
         self._backend.load()
+        adopt_temporary_directories()  # a rank is often killed in the `with` block around its report
         return self._backend.open_rendezvous(seat) if seat.world_rank == 0 else None
 
     def run(self, rendezvous: Any, function: Callable[..., Any], *args: Any) -> tuple[Any, Progress]:
@@ -147,27 +160,35 @@ class RankSession(Session):
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.state: dict[str, Any] = {}
         """For functions that a group runs one after another."""
+        self.reports = 0
+        """How many the run has, with those before the checkpoint that it went on from."""
         self._asking = threading.RLock()
         self._pid = os.getpid()
         self._inbox: Inbox | None = None
         self._latest: Latest | None = None
         self._shards: dict[str, Any] = {}
-        self._copy: Checkpoint | None = None
+        self._own: Checkpoint | None = None
         self._scratch: list[str] = []
 
-    def begin(self, inbox: Inbox, latest: Latest | None, shards: dict[str, Any]) -> None:
-        self._inbox, self._latest, self._shards = inbox, latest, shards
+    def begin(self, inbox: Inbox, latest: Latest | None, reports: int, shards: dict[str, Any]) -> None:
+        self._inbox, self._latest, self.reports, self._shards = inbox, latest, reports, shards
 
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, checkpoint_dir_name: str | None) -> None:
         if self._inbox is None:
             raise RuntimeError("report() works only in the training function of a TorchTrainer.")
         if checkpoint_dir_name is not None:
             _check_checkpoint_name(checkpoint_dir_name)
-        files = None if checkpoint is None else folder_of(checkpoint).walk()[1]
+        files = None if checkpoint is None else identify(folder_of(checkpoint))
         with self._asking:
-            if upload := self.meet(REPORT, Report(metrics, files, checkpoint_dir_name)):
-                parcel = checkpoint and self._inbox.send(checkpoint, straight_to=upload.straight_to, only=upload.files)
-                self._latest, self._copy = self.meet(STORING, parcel), None
+            answer = self.meet(REPORT, Report(metrics, files, checkpoint_dir_name, self.backend.sample_weights()))
+            self.reports += 1
+            if isinstance(answer, Compare):
+                answer = self.meet(COMPARING, digests(folder_of(checkpoint), answer.files) if checkpoint else {})
+            if isinstance(answer, Upload):
+                parcel = checkpoint and self._inbox.send(checkpoint, straight_to=answer.straight_to, only=answer.files)
+                (self._latest, answer), self._own = self.meet(STORING, parcel), None
+        if isinstance(answer, Exception):
+            raise answer
 
     def meet(self, call: str, value: Any) -> Any:
         return self._ask(Arrival(call, self.backend.progress(), value))
@@ -175,13 +196,17 @@ class RankSession(Session):
     def get_checkpoint(self) -> Checkpoint | None:
         if self._inbox is None or self._latest is None:
             return None
-        if (stored := self._latest.checkpoint) and self._inbox.is_shared() and folder_of(stored).exists():
-            return stored
-        if self._copy is None:
-            parcel: Parcel = self._ask(CheckpointWanted())
-            self._scratch.append(tempfile.mkdtemp(prefix="checkpoint-", dir=scratch_dir()))
-            self._copy = parcel.unpack(Folder.at(self._scratch[-1]))
-        return self._copy
+        if self._own is None:
+            stored = self._latest.checkpoint
+            if not (stored and self._inbox.is_shared() and folder_of(stored).exists()):
+                parcel: Parcel = self._ask(CheckpointWanted())
+                stored = parcel.unpack(self._new_folder())
+            self._own = as_saved_by(self.seat.world_rank, stored, self._new_folder)
+        return self._own
+
+    def _new_folder(self) -> Folder:
+        self._scratch.append(tempfile.mkdtemp(prefix="checkpoint-", dir=scratch_dir()))
+        return Folder.at(self._scratch[-1])
 
     def get_dataset_shard(self, name: str) -> Any:
         if not name and len(self._shards) == 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from skate._common.checks import check_choice
@@ -20,6 +21,19 @@ CONFIG_FILE = "params.json"
 ERROR_FILE = "error.txt"
 
 Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Unsent:
+    """Stands for a return value that could not reach the driver."""
+
+    cause: str
+
+    def __str__(self) -> str:
+        return (
+            f"What the training function returned cannot reach the driver: {self.cause}. "
+            "Return plain values, such as a state_dict(), or put it in a checkpoint."
+        )
 
 
 class Result:
@@ -74,6 +88,17 @@ class Result:
             config=json.loads(folder.read(CONFIG_FILE)) if folder.exists(CONFIG_FILE) else None,
             history=rows,
         )
+
+    @property
+    def return_value(self) -> Any:
+        """What rank 0's training function returned. Raises `RuntimeError` if that could not be sent to the driver."""
+        if isinstance(value := vars(self)["return_value"], Unsent):
+            raise RuntimeError(str(value))
+        return value
+
+    @return_value.setter
+    def return_value(self, value: Any) -> None:
+        vars(self)["return_value"] = value
 
     @property
     def filesystem(self) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 import skate
 from skate._common.packages import require
 from skate.train._checkpoint import Checkpoint
-from skate.train._metrics import flatten, plain
+from skate.train._metrics import flatten
 
 _LONGEST_TEXT = 500
 _DEEPEST = 12
@@ -45,7 +45,7 @@ def describe(value: Any, depth: int = 0) -> Any:
     if hasattr(value, "__qualname__"):
         return f"<{value.__qualname__}>"
     if hasattr(value, "shape") and hasattr(value, "dtype") and hasattr(value, "tolist"):
-        return inner(value.item()) if value.ndim == 0 else _describe_array(plain(value, in_list=True))
+        return inner(value.item()) if value.ndim == 0 else _describe_array(value)
     if hasattr(value, "columns") and hasattr(value, "to_numpy"):
         return inner([list(value.columns), value.to_numpy()])
     if (fields := _fields(value)) is not None:
@@ -75,13 +75,18 @@ def is_verbatim(value: Any) -> bool:
 def _describe_array(array: Any) -> str:
     """An array's `repr` leaves out most of it."""
     if hasattr(array, "is_floating_point"):
-        flat = array.to_dense().contiguous().reshape(-1)
-        contents = flat.view(require("torch", "train").uint8).numpy().data  # NumPy lacks some of torch's types
+        contents = tensor_bytes(array).data
     elif (values := require("numpy", "train").asarray(array)).dtype.hasobject:
         contents = _ADDRESS.sub("", repr(values.tolist())).encode(errors="replace")
     else:
         contents = values.tobytes()
     return f"<{array.dtype} array {tuple(array.shape)} {_digest(contents)}>"
+
+
+def tensor_bytes(tensor: Any) -> Any:
+    """Its contents as a NumPy array of bytes, since NumPy lacks some of torch's types."""
+    flat = tensor.detach().cpu().to_dense().contiguous().reshape(-1)
+    return flat.view(require("torch", "train").uint8).numpy()
 
 
 def _shorten(text: str) -> str:

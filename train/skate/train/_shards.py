@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from skate._common.checks import check_type
 
 TRAIN_DATASET_KEY = "train"
+_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|validate|eval|evaluation|test|testing|dev|holdout)(?![a-z])")
 
 
 @dataclass
@@ -35,11 +37,15 @@ def check_datasets(datasets: Mapping[str, Any], config: DataConfig) -> None:
             _check_divisible(name, dataset)
 
 
+def load(datasets: Mapping[str, Any]) -> dict[str, Any]:
+    """Call those that are functions."""
+    return {name: given() if callable(given) else given for name, given in datasets.items()}
+
+
 def make_shards(datasets: Mapping[str, Any], config: DataConfig, world_size: int) -> list[dict[str, Any]]:
-    """Each rank's datasets, by name."""
+    """Each rank's part of the loaded datasets, by name."""
     parts = {}
-    for name, given in datasets.items():
-        dataset = given() if callable(given) else given
+    for name, dataset in datasets.items():
         if config.splits(name):
             parts[name] = _divide(name, dataset, world_size)
         else:
@@ -48,13 +54,31 @@ def make_shards(datasets: Mapping[str, Any], config: DataConfig, world_size: int
 
 
 def _divide(name: str, dataset: Any, count: int) -> Sequence[Any]:
-    """Shards are equal, because a rank with one batch more would wait for ever for the others."""
+    """Shards for training are equal, because a rank with one step more would wait for ever for the others.
+
+    Those for evaluation hold each row once instead, because a row that is left out or repeated changes the score.
+    """
     _check_divisible(name, dataset)
+    is_equal = not _EVALUATION.search(str(name).lower())
     if hasattr(dataset, "streaming_split"):
-        return list(dataset.streaming_split(count, equal=True))
-    if not (rows := len(dataset) // count):
+        return list(dataset.streaming_split(count, equal=is_equal))
+    if len(dataset) < count:
         raise ValueError(f"The dataset {name!r} has {len(dataset)} rows, which is too few for {count} workers.")
-    return [dataset[rank : rows * count : count] for rank in range(count)]
+    longer = len(dataset) % count
+    return [
+        _take(dataset, [rank - longer, *range(rank, len(dataset), count)])
+        if is_equal and 0 < longer <= rank
+        else dataset[rank::count]
+        for rank in range(count)
+    ]
+
+
+def _take(dataset: Any, positions: list[int]) -> Any:
+    if isinstance(dataset, Sequence):
+        return (tuple if isinstance(dataset, tuple) else list)(dataset[position] for position in positions)
+    if hasattr(dataset, "iloc") or type(dataset).__module__.startswith("pyarrow"):
+        return dataset.take(positions)
+    return dataset[positions]
 
 
 def _check_divisible(name: str, dataset: Any) -> None:

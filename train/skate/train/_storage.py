@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -93,7 +93,7 @@ class Folder:
         """What is directly inside, in order. A missing folder has nothing."""
         if self.is_local:
             return sorted(os.listdir(self.path)) if os.path.isdir(self.path) else []
-        return sorted(info.base_name for info in self._select(recursive=False))
+        return sorted(info.base_name for info in self._list(recursive=False))
 
     def walk(self) -> tuple[list[str], list[str]]:
         """The relative paths of all folders, parents first, and of all files. Links are followed."""
@@ -106,7 +106,7 @@ class Folder:
                 folders += (os.path.relpath(os.path.join(parent, name), self.path) for name in below)
                 files += (os.path.relpath(os.path.join(parent, name), self.path) for name in names)
         else:
-            for info in self._select(recursive=True):
+            for info in self._list(recursive=True):
                 (files if info.is_file else folders).append(os.path.relpath(f"/{info.path}", f"/{self.path}"))
         return sorted(folders), sorted(files)
 
@@ -152,15 +152,21 @@ class Folder:
                 os.close(descriptor)
 
     def copy_into(self, target: Folder, only: Iterable[str] | None = None) -> None:
-        """Copy all folders, and all files or `only` these, over any of the same names."""
-        folders, files = self.walk()
+        """Copy what `select` chooses, over any files of the same names."""
+        folders, files = self.select(only)
         for folder in ["", *folders]:
             (target / folder).make()
-        for name in files if only is None else only:
+        for name, new_name in files.items():
             if self.is_local and target.is_local:
-                shutil.copy(self._join(name), target._join(name))
+                shutil.copy(self._join(name), target._join(new_name))
             else:
-                target.write_in_place(name, self.read_chunks(name))
+                target.write_in_place(new_name, self.read_chunks(name))
+
+    def select(self, only: Iterable[str] | None = None) -> tuple[list[str], dict[str, str]]:
+        """A copy's folders, and the name in it of all files or of `only` these. A mapping gives them new names."""
+        folders, files = self.walk()
+        names = dict(only) if isinstance(only, Mapping) else {name: name for name in (files if only is None else only)}
+        return sorted({*folders, *map(os.path.dirname, names.values())} - {""}), names
 
     def move_into(self, target: Folder) -> None:
         """Move everything to a folder on the same file system. If that is local and new, this is one atomic step.
@@ -204,7 +210,7 @@ class Folder:
             file = opener(self._join(name), compression=None)  # or Arrow would go by a name such as x.gz
         return file
 
-    def _select(self, *, recursive: bool) -> list[Any]:
+    def _list(self, *, recursive: bool) -> list[Any]:
         selector = require("pyarrow.fs", "train").FileSelector(self.path, allow_not_found=True, recursive=recursive)
         return list(self.filesystem.get_file_info(selector))
 

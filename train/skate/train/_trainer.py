@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import os
+import re
 import tempfile
 import time
 import uuid
@@ -14,19 +14,22 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from skate._common.checks import check_type, unsupported
+from skate._common.scratch import scratch_dir
 from skate.train import _session
 from skate.train._backend import Backend
 from skate.train._callback import RunContext, UserCallback
 from skate.train._checkpoint import Checkpoint, folder_of
 from skate.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from skate.train._controller import Controller, Job, takes_config
+from skate.train._inputs import describe_inputs
 from skate.train._manifest import FILE as MANIFEST_FILE
 from skate.train._manifest import Manifest
 from skate.train._progress import ProgressDisplay
 from skate.train._records import open_records
 from skate.train._result import Result
+from skate.train._retention import settle_order, settle_stored_order
 from skate.train._settings import describe, is_verbatim
-from skate.train._shards import DataConfig, check_datasets, make_shards
+from skate.train._shards import DataConfig, check_datasets, load, make_shards
 from skate.train._storage import Folder
 
 T = TypeVar("T", bound="Trainer")
@@ -36,6 +39,7 @@ class Trainer:
     """Runs one function on a group of workers."""
 
     _TUNABLE: tuple[str, ...] = ("train_loop_config", "scaling_config", "datasets", "dataset_config", "metadata")
+    _is_restored = False
 
     def __init__(
         self,
@@ -75,31 +79,47 @@ class Trainer:
         raise NotImplementedError
 
     def fit(self) -> Result:
-        """Train, and return the result. A run that already has this name and these settings is resumed."""
+        """Train, and return the result. A run that already has this name is resumed.
+
+        Raises:
+            TrainingFailedError: The workers failed, and no restart is left.
+            ValueError: The run of this name has other settings, or has finished with other datasets or variables.
+        """
         _check_fits_a_trainer(self.run_config)
+        keeping = settle_order(self.run_config.checkpoint_config)
         if self.resume_from_checkpoint is not None and not folder_of(self.resume_from_checkpoint).exists():
             raise FileNotFoundError(f"There is nothing to resume from at {self.resume_from_checkpoint}.")
         name = self.run_config.name or f"{type(self).__name__}_{time.strftime('%F_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
-        config = replace(self.run_config, name=name)
+        config = replace(self.run_config, name=name, checkpoint_config=keeping)
+        folder = Folder.at(config.storage_path or "", config.storage_filesystem) / name
         outer = _session.get_context()
+        unused = [load(self.datasets)]
+        options = self._options(keeping) | {"inputs": {} if self._is_trial() else self._inputs(unused[0], folder)}
         job = Job(
             self.train_loop_per_worker,
             self._backend(),
             RunContext(config, self.train_loop_config, self.scaling_config),
-            replace(outer, experiment_name=self._experiment_name(name, outer), metadata=self.metadata),
-            functools.partial(make_shards, self.datasets, self.dataset_config),
+            replace(outer, experiment_name=outer.experiment_name if self._is_trial() else name, metadata=self.metadata),
+            lambda size: make_shards(unused.pop() if unused else load(self.datasets), self.dataset_config, size),
             self.resume_from_checkpoint,
         )
-        folder = Folder.at(config.storage_path or "", config.storage_filesystem) / name
         with (
-            open_records(folder, Manifest(self._settings(), self._options()), config.checkpoint_config) as records,
+            open_records(folder, Manifest(self._settings(), options), keeping) as records,
             ProgressDisplay(name, config.verbose) as display,
         ):
             return Controller(job, records, display).run()
 
-    def _experiment_name(self, name: str, outer: _session.TrainContext) -> str | None:
-        is_trial = any(isinstance(callback, _ToTrial) for callback in self.run_config.callbacks or ())
-        return outer.experiment_name if is_trial else name
+    def _is_trial(self) -> bool:
+        return any(isinstance(callback, _ToTrial) for callback in self.run_config.callbacks or ())
+
+    def _inputs(self, datasets: Mapping[str, Any], folder: Folder) -> dict[str, str | None]:
+        options = {f"metadata[{key!r}]": value for key, value in self.metadata.items()}
+        if not self._is_restored:  # `restore` need not be given these again
+            options |= {f"whether {name!r} is divided": self.dataset_config.splits(name) for name in datasets}
+            first = self.resume_from_checkpoint
+            if first is None or folder_of(first).parent != folder:  # it would go on from its own anyway
+                options["resume_from_checkpoint"] = first
+        return describe_inputs(self.train_loop_per_worker, datasets, options)
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -135,19 +155,24 @@ class Trainer:
             if not stored["config_is_json"]:
                 raise ValueError("This run's train_loop_config was not plain JSON. Pass it to restore() again.")
             options["train_loop_config"] = manifest.settings["train_loop_config"]
-        run_config = options.pop("run_config", None) or RunConfig(
-            checkpoint_config=CheckpointConfig(**stored["checkpoint_config"]),
-            failure_config=FailureConfig(**stored["failure_config"]),
-        )
+        if (run_config := options.pop("run_config", None)) is None:
+            keeping = CheckpointConfig(**stored["checkpoint_config"])
+            run_config = RunConfig(
+                checkpoint_config=keeping if stored.get("order_is_settled") else settle_stored_order(keeping),
+                failure_config=FailureConfig(**stored["failure_config"]),
+            )
         place = {"name": folder.name, "storage_path": folder.parent.path, "storage_filesystem": folder.filesystem}
-        return cls(train_loop_per_worker, run_config=replace(run_config, **place), **options)
+        trainer = cls(train_loop_per_worker, run_config=replace(run_config, **place), **options)
+        trainer._is_restored = True
+        return trainer
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self, keeping: CheckpointConfig) -> dict[str, Any]:
         """What `restore` needs."""
         config = {} if self.train_loop_config is None else self.train_loop_config
         return {
             "scaling_config": vars(self.scaling_config),
-            "checkpoint_config": vars(self.run_config.checkpoint_config),
+            "checkpoint_config": vars(keeping),
+            "order_is_settled": True,
             "failure_config": vars(self.run_config.failure_config),
             "config_is_json": is_verbatim(config),
         }
@@ -184,10 +209,8 @@ class Trainer:
 
     def _fit_as_trial(self) -> None:
         """Tune stores the checkpoints and retries, so this run's own folder is only a staging place."""
-        trial_dir = _session.get_context().trial_dir
         own = [callback for callback in self.run_config.callbacks or () if isinstance(callback, UserCallback)]
-        parent = trial_dir if trial_dir and os.path.isdir(trial_dir) else None
-        with tempfile.TemporaryDirectory(prefix=".trainer-", dir=parent) as staging:
+        with tempfile.TemporaryDirectory(prefix="trainer-", dir=scratch_dir()) as staging:  # a trial may be killed
             self.resume_from_checkpoint = _session.get_checkpoint() or self.resume_from_checkpoint
             self.run_config = RunConfig(
                 storage_path=staging,
@@ -203,7 +226,8 @@ class _ToTrial(UserCallback):
     def after_report(
         self, run_context: RunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:
-        _session.report(metrics[0], checkpoint)
+        name = folder_of(checkpoint).name if checkpoint else ""
+        _session.report(metrics[0], checkpoint, None if re.fullmatch(r"(checkpoint_\d{6})?", name) else name)
 
 
 def _merged(base: Any, changes: Any) -> Any:
