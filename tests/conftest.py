@@ -14,7 +14,7 @@ import sandbox
 import skate
 from on_ray import RayCluster
 from skate._client import engine
-from skate._node.machine import find_gpus
+from skate._node.gpus import find_gpus
 from skate._wire.launch import PRELOADABLE
 from skate.cluster_utils import Cluster
 

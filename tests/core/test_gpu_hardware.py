@@ -3,7 +3,7 @@
 import pytest
 
 import skate
-from skate._node.machine import find_gpus
+from skate._node.gpus import find_gpus
 
 GPUS, MODEL = find_gpus(None)
 pytestmark = pytest.mark.gpu
@@ -50,3 +50,16 @@ def test_an_empty_outer_setting_hides_the_gpus(start, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     start(num_gpus=None)
     assert "GPU" not in skate.cluster_resources()
+
+
+def test_a_cuda_tensor_arrives_on_the_receivers_gpu_or_else_on_its_cpu(start):
+    import torch
+
+    def describe(model, tensor):
+        return model.weight.device.type, tensor.device.type, tensor.tolist()
+
+    start(num_gpus=None)
+    last = f"cuda:{len(GPUS) - 1}"
+    values = torch.nn.Linear(2, 2).to(last), torch.arange(3, device=last)
+    assert skate.get(skate.remote(describe).remote(*values)) == ("cpu", "cpu", [0, 1, 2])
+    assert skate.get(skate.remote(describe, num_gpus=1).remote(*values)) == ("cuda", "cuda", [0, 1, 2])

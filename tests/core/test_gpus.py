@@ -96,3 +96,18 @@ def test_gpu_task_gets_a_fresh_process_unless_max_calls_says_otherwise(start):
     until(lambda: all(map(is_gone, pids)))
     reusing = skate.remote(num_gpus=1, max_calls=0)(lambda: os.getpid())
     assert len({skate.get(reusing.remote()) for _ in range(3)}) == 1
+
+
+@pytest.mark.torch
+def test_memory_that_was_saved_on_a_gpu_loads_where_there_is_none(monkeypatch):
+    import torch
+
+    from skate._wire.arrays import _rebuild_storage
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
+        stock, arguments = torch.arange(4.0)._typed_storage().__reduce__()
+    with pytest.raises(RuntimeError, match="CUDA"):
+        stock(*arguments)
+    assert torch.empty(0).set_(_rebuild_storage(*arguments)).tolist() == [0, 1, 2, 3]

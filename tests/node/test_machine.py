@@ -43,10 +43,3 @@ def test_cpus_follow_the_tightest_cgroup(cgroups, membership, files, cpus):
 )
 def test_memory_follows_the_tightest_cgroup(cgroups, membership, files):
     assert machine.memory_limit(*cgroups(membership, files))[0] == 1_000_000
-
-
-@pytest.mark.parametrize(
-    ("name", "model"), [("NVIDIA A100-SXM4-40GB", "A100"), ("Tesla T4", "T4"), ("NVIDIA H100 80GB HBM3", "H100")]
-)
-def test_gpu_models_are_named_as_accelerator_types(name, model):
-    assert machine.gpu_model(name) == model

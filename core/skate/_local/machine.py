@@ -10,7 +10,8 @@ from typing import Any
 
 from skate._engine import GroupInfo, NodeInfo
 from skate._local.objects import Objects, failure, snapshot
-from skate._node.machine import cpu_count, find_gpus, memory_limit
+from skate._node.gpus import find_gpus
+from skate._node.machine import cpu_count, memory_limit
 from skate._refs import ObjectRef
 from skate._wire.messages import UNITS
 from skate.exceptions import TaskPlacementGroupRemoved, TaskUnschedulableError

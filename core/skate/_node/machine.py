@@ -1,8 +1,7 @@
-"""Finds what this process may use of the machine: CPUs, memory and GPUs."""
+"""Finds what this process may use of the machine: CPUs and memory."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -49,40 +48,3 @@ def memory_limit(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> tuple
         if limit.isdigit() and int(limit) < found[0]:
             found = int(limit), folder
     return found
-
-
-def find_gpus(declared: int | None) -> tuple[list[str], str | None]:
-    """The ids that CUDA knows the node's GPUs by, and their model."""
-    if declared == 0:
-        return [], None
-    names = _gpu_names()
-    count = len(names) if declared is None else declared
-    ids = [str(index) for index in range(count)]
-    if (outer := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        visible = [id for id in map(str.strip, outer.split(",")) if id not in ("", "-1", "NoDevFiles")]
-        if declared is not None and declared > len(visible):
-            raise ValueError(
-                f"num_gpus={declared}, but CUDA_VISIBLE_DEVICES={outer!r} allows {len(visible)}. "
-                "Lower num_gpus, or unset the variable."
-            )
-        ids = visible[:count]
-    return ids, gpu_model(names[0]) if names and ids else None
-
-
-def gpu_model(name: str) -> str:
-    """ "NVIDIA A100-SXM4-40GB" is an "A100", and "Tesla T4" a "T4"."""
-    words = name.replace("-", " ").split()
-    return next((word for word in words if any(map(str.isdigit, word))), words[-1])
-
-
-def _gpu_names() -> list[str]:
-    import pynvml
-
-    with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
-        finally:
-            pynvml.nvmlShutdown()
-    return []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import io
 import pickle
 from typing import Any
 
@@ -47,6 +48,25 @@ def _rebuild_tensor(buffer: Any, dtype: Any, shape: tuple[int, ...], order: list
         flat = flat.clone()  # a tensor that owns its storage can be resized
     restored = flat.view(shape).permute([order.index(dim) for dim in range(len(order))])
     return restored.detach().requires_grad_(requires_grad)
+
+
+def reduce_storage(storage: Any) -> Any:
+    """Torch's own pickle of a GPU's memory loads only where there is a GPU of that number."""
+    if getattr(storage, "_untyped_storage", storage).device.type != "cuda":
+        return NotImplemented
+    return _rebuild_storage, storage.__reduce__()[1]
+
+
+def _rebuild_storage(saved: bytes) -> Any:
+    import torch
+
+    def place(storage: Any, location: str) -> Any:
+        if not torch.cuda.is_available():
+            return storage
+        index = torch.device(location).index
+        return storage.cuda(index if index < torch.cuda.device_count() else torch.cuda.current_device())
+
+    return torch.load(io.BytesIO(saved), map_location=place, weights_only=False)
 
 
 def reduce_table(table: Any) -> Any:

@@ -130,6 +130,8 @@ _REDUCERS: dict[tuple[str, str], Reducer] = {
     ("numpy.random.mtrand", "RandomState"): _by_name(_numpy_generator),
     ("numpy", "ndarray"): arrays.reduce_ndarray,
     ("torch", "Tensor"): arrays.reduce_tensor,
+    ("torch.storage", "TypedStorage"): arrays.reduce_storage,
+    ("torch.storage", "UntypedStorage"): arrays.reduce_storage,
     ("pyarrow.lib", "Table"): arrays.reduce_table,
     ("pyarrow.lib", "RecordBatch"): arrays.reduce_table,
 }
