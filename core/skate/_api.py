@@ -6,7 +6,7 @@ import functools
 import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from skate import _engine
@@ -135,7 +135,7 @@ def as_completed(refs: Iterable[ObjectRef[T]], *, timeout: float | None = None) 
 
 
 def _as_completed(pending: dict[ObjectRef[T], Any], deadline: float | None) -> Iterator[ObjectRef[T]]:
-    ready: SimpleQueue[ObjectRef[T]] = SimpleQueue()
+    ready: Queue[ObjectRef[T]] = Queue()  # a `SimpleQueue` can miss a short timeout, and wait for ever
     try:
         for ref in pending:
             pending[ref] = ref._engine.on_ready(ref, functools.partial(ready.put, ref))

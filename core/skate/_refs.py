@@ -44,15 +44,23 @@ class ObjectRef(Generic[T_co]):
 
         future: Future[T_co] = Future()
 
+        turn = threading.Lock()  # whoever takes it tells the future's waiters: the value's arrival, or `cancel`
+
         def complete() -> None:
-            if future.set_running_or_notify_cancel():
+            if turn.acquire(blocking=False) and future.set_running_or_notify_cancel():
                 try:
                     future.set_result(self._value())
                 except BaseException as error:
                     future.set_exception(error)
 
+        def let_go(done: Future[T_co]) -> None:
+            withdrawals.pop()()  # a future keeps its callbacks, which must not keep the ref
+            if turn.acquire(blocking=False):
+                done.set_running_or_notify_cancel()
+
         run_later = _completer()
-        self._engine.on_ready(self, lambda: run_later(complete))
+        withdrawals = [self._engine.on_ready(self, lambda: run_later(complete))]
+        future.add_done_callback(let_go)
         return future
 
     def __await__(self) -> Generator[Any, None, T_co]:

@@ -1,13 +1,16 @@
 import asyncio
 import concurrent.futures
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 
 import skate
 from probes import call, echo, fail, held
+from support import until
 
 pytestmark = [pytest.mark.conformance, pytest.mark.usefixtures("cluster")]
 
@@ -83,3 +86,34 @@ def test_done_callback_may_call_get(gate, journal):
     held.remote(gate, 1).future().add_done_callback(lambda done: journal.write(skate.get(echo.remote(done.result()))))
     gate.open()
     assert journal.wait_for(1) == [1]
+
+
+def test_a_cancelled_future_is_let_go_and_its_waiters_are_told(gate):
+    ref = held.remote(gate, 1)
+    future = ref.future()
+    assert future.cancel()
+    assert concurrent.futures.wait([future], timeout=20).done == {future}
+    weak, future = weakref.ref(future), None
+    gc.collect()
+    assert weak() is None
+    gate.open()
+    assert ref.future().result(20) == 1
+
+
+def test_a_finished_future_does_not_keep_its_ref():
+    ref = echo.remote(1)
+    future, weak = ref.future(), weakref.ref(ref)
+    del ref
+    assert future.result(20) == 1
+    until(lambda: weak() is None)
+
+
+def test_a_timeout_of_microseconds_ends(gate):
+    ref = held.remote(gate, 1)
+    for step in range(1, 2000):
+        timeout = step % 40 * 1e-7 + 1e-7
+        assert skate.wait([ref], timeout=timeout) == ([], [ref])
+        with pytest.raises(TimeoutError):
+            skate.get(ref, timeout=timeout)
+        with pytest.raises(TimeoutError):
+            next(skate.as_completed([ref], timeout=timeout * 10))

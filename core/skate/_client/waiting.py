@@ -6,10 +6,9 @@ and looks at its refs second, while the reader sets their state first and looks 
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 from collections.abc import Callable, Collection
-from queue import Empty, SimpleQueue
+from threading import Lock
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,13 +28,17 @@ class _Waiter:
     ) -> None:
         self.timeout, self.task = timeout, task
         self.missing, self.spare, self.stops_at_failure = set(refs), spare, stops_at_failure
-        self.gate: SimpleQueue[None] = SimpleQueue()
+        self.gate = Lock()  # before Python 3.13, a `SimpleQueue` waits for ever if its timeout ends inside `get`
+        self.gate.acquire()
 
     def note(self, arrived: Collection[Ref]) -> None:
         self.missing.difference_update(arrived)
         has_failed = self.stops_at_failure and Failure in {type(ref._state) for ref in arrived}
         if has_failed or len(self.missing) <= self.spare:
-            self.gate.put(None)
+            try:  # noqa: SIM105 (`suppress` would add to every round trip)
+                self.gate.release()
+            except RuntimeError:  # it is open already
+                pass
 
 
 class Waiting:
@@ -68,8 +71,7 @@ class Waiting:
             self._waiters.add(waiter)
             if arrived := [ref for ref in refs if ref._state is not None]:
                 waiter.note(arrived)
-            with contextlib.suppress(Empty):
-                waiter.gate.get(timeout=timeout)
+            waiter.gate.acquire(timeout=-1 if timeout is None else timeout)
         finally:
             self._waiters.discard(waiter)
 

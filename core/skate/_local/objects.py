@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 from skate._engine import Engine
@@ -125,7 +125,7 @@ class Objects:
                 waiting.append(position)
             else:
                 yield position
-        ready: SimpleQueue[int] = SimpleQueue()
+        ready: Queue[int] = Queue()  # a `SimpleQueue` can miss a short timeout, and wait for ever
         with ExitStack() as callbacks:
             for position in waiting:
                 callbacks.callback(self.on_ready(refs[position], functools.partial(ready.put, position)))
