@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import glob
+import itertools
 import os
 import signal
 import sys
@@ -21,6 +22,10 @@ _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+
+_TRACKERS = (b".resource_tracker import main", b"/torch_shm_manager\0")
+"""In the command lines of multiprocessing's and loky's resource trackers, and of torch's."""
+_TRACKER_PATIENCE_S = 2.0
 
 
 def python_command(module: str, *arguments: object, python: str = sys.executable) -> list[str]:
@@ -106,9 +111,15 @@ def children_of(pid: int) -> list[int]:
 
 
 def kill_strays(own: Container[int] = ()) -> None:
-    """End every child but `own`, and then those that each leaves to this process."""
+    """End every child but `own`, and then those that each leaves to this process.
+
+    A resource tracker gets a moment to end by itself. It empties `/dev/shm` of what the others had, once they are gone.
+    """
     spared: set[int] = set()
+    deadline = time.monotonic() + _TRACKER_PATIENCE_S
     while strays := [pid for pid in children_of(os.getpid()) if pid not in own and pid not in spared]:
+        if time.monotonic() < deadline and not (strays := list(itertools.filterfalse(_is_tracker, strays))):
+            time.sleep(0.002)
         for pid in strays:
             try:
                 os.kill(pid, signal.SIGKILL)
@@ -117,6 +128,14 @@ def kill_strays(own: Container[int] = ()) -> None:
         for pid in set(strays) - spared:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
+
+
+def _is_tracker(pid: int) -> bool:
+    """One that has exited has no command line."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        command = file.read()
+        return any(mark in command for mark in _TRACKERS)
+    return False
 
 
 def wait_for_exit(process: Popen[bytes]) -> int:
@@ -129,6 +148,17 @@ def wait_for_exit(process: Popen[bytes]) -> int:
 def kill_group(leader: int) -> None:
     with contextlib.suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def deleted_folder_note() -> str:
+    """A sentence for an error's message if this process's working folder has been deleted, and otherwise nothing."""
+    with contextlib.suppress(OSError):
+        if (folder := os.readlink("/proc/self/cwd")).endswith(" (deleted)"):
+            return (
+                f"Its working folder, {folder.removesuffix(' (deleted)')}, has been deleted, which breaks relative "
+                "paths and some imports. Keep that folder while Skate runs, or start Skate from another."
+            )
+    return ""
 
 
 def describe_exit(code: int) -> str:

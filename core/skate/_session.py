@@ -129,7 +129,10 @@ def _start(options: dict[str, Any]) -> _engine.Engine:
 
         return connect(options)
     from skate._cluster.launch import NODE_OPTIONS, has_started_nodes, starting
+    from skate._processes import deleted_folder_note
 
+    if note := deleted_folder_note():
+        raise FileNotFoundError(f"This program cannot start Skate. {note}")
     options["runtime_env"] = inheritance.inherit(options.get("runtime_env", {}))
     address = options.get("address")
     if not address and options.keys().isdisjoint(NODE_OPTIONS) and has_started_nodes():

@@ -35,4 +35,6 @@ def test_a_killed_workers_are_removed_and_anothers_last_until_shutdown(holders):
 
 def test_they_are_where_the_workers_own_tmpdir_says(holders, tmp_path):
     holder = Holder.options(runtime_env={"env_vars": {"TMPDIR": str(tmp_path)}}).remote()
-    assert os.path.dirname(skate.get(holder.hold.remote())) == str(tmp_path)
+    assert skate.get(holder.hold.remote()).startswith(str(tmp_path))
+    skate.kill(holder)
+    until(lambda: not os.listdir(tmp_path))

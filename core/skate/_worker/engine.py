@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import socket
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -79,8 +80,9 @@ class WorkerEngine(ClientEngine):
                 self.link.send(m.Blocked(task.id, change > 0))
 
     def explain_end(self) -> m.Failure:
-        with contextlib.suppress(OSError):
-            os.killpg(0, 9)
+        if sys.platform != "linux":  # there the fork server adopts what this started, and ends it with more care
+            with contextlib.suppress(OSError):
+                os.killpg(0, 9)
         os._exit(1)
 
     def current_actor(self) -> tuple[Ref, Interface] | None:

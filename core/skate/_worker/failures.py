@@ -7,6 +7,7 @@ import os
 import pickle
 
 from skate._client.payloads import Kept, Payloads
+from skate._processes import deleted_folder_note
 from skate._wire.errors import Portable
 from skate._wire.messages import Failure, Work
 from skate._wire.pickling import survives
@@ -24,6 +25,8 @@ def failure_of(error: BaseException, work: Work, payloads: Payloads, kept: Kept)
     if isinstance(error, SetupError):
         return Failure("RuntimeEnvSetupError", str(error))
     text = f"{work.name}() raised an exception (pid={os.getpid()}):\n{format_traceback(error)}"
+    if note := deleted_folder_note():
+        text = f"{text.rstrip()}\n{note}"
     if len(text) > _TEXT_CHARS:
         text = f"{text[: _TEXT_CHARS // 2]}\n[...]\n{text[-_TEXT_CHARS // 2 :]}"
     failure = Failure("RayTaskError", text.encode(errors="backslashreplace").decode(), function=work.name)

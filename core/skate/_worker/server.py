@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 from collections import deque
+from collections.abc import Container
 from typing import NamedTuple
 
 from skate import _processes
@@ -26,13 +27,13 @@ from skate._wire.launch import (
     Branched,
     Exited,
     Serving,
+    Setup,
     Spawn,
     Spawned,
     Stop,
     ToServer,
     WorkerDescriptors,
     crash_file,
-    scratch_folder,
 )
 from skate._worker import birth
 
@@ -94,9 +95,8 @@ def _preload(modules: list[str]) -> dict[str, str]:
 class Server:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._workers: dict[int, bytes] = {}
+        self._workers: dict[int, Setup] = {}
         self._pids: dict[bytes, int] = {}
-        self._session_dir = ""
         self._descriptors: deque[int] = deque()
         self._woken, self._waker = socket.socketpair()
 
@@ -128,7 +128,7 @@ class Server:
                             return role
         for worker in self._pids:
             self._stop(worker)
-        _processes.kill_strays()
+        self._clear_after(list(self._workers), ())
         return None
 
     def _fork(self, spawn: Spawn) -> NewWorker | None:
@@ -142,8 +142,7 @@ class Server:
             if pid == 0:
                 self._leave()
                 return NewWorker(spawn, descriptors, server)
-            self._workers[pid], self._pids[worker] = worker, pid
-            self._session_dir = spawn.setup.welcome.session_dir
+            self._workers[pid], self._pids[worker] = spawn.setup, pid
             self._tell(Spawned(worker, pid))
         for descriptor in descriptors:
             os.close(descriptor)
@@ -170,22 +169,35 @@ class Server:
     def _stop(self, worker: bytes) -> None:
         if (pid := self._pids.get(worker)) is not None:
             os.kill(pid, signal.SIGKILL)
-            _processes.kill_group(pid)
 
     def _reap(self) -> None:
-        ended = []
+        ended: dict[int, Exited] = {}
         with contextlib.suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = found
-                if (worker := self._workers.pop(pid, None)) is not None:
-                    del self._pids[worker]
-                    _processes.kill_group(pid)
-                    how = _processes.describe_exit(os.waitstatus_to_exitcode(status))
-                    ended.append(Exited(worker, f"{how}.", _take_text(crash_file(self._session_dir, worker))))
-        _processes.kill_strays(self._workers)
-        self._tell(*ended)
-        for exited in ended:
-            shutil.rmtree(scratch_folder(self._session_dir, exited.worker), ignore_errors=True)
+                if (setup := self._workers.get(pid)) is not None:
+                    worker, how = setup.welcome.client, _processes.describe_exit(os.waitstatus_to_exitcode(status))
+                    stack = _take_text(crash_file(setup.welcome.session_dir, worker))
+                    ended[pid] = Exited(worker, f"{how}.{self._folder_note(setup)}", stack)
+        self._clear_after(list(ended), self._workers.keys() - ended.keys(), *ended.values())
+
+    def _clear_after(self, pids: list[int], spared: Container[int], *news: Exited) -> None:
+        """End what these workers started, then tell the node, and then remove their temporary files."""
+        _processes.kill_strays(spared)
+        for pid in pids:
+            _processes.kill_group(pid)  # where the system does not list a process's children
+        setups = [self._workers.pop(pid) for pid in pids]
+        with contextlib.suppress(ConnectionError):  # the node has gone, as the next read will show
+            self._tell(*news)
+        for setup in setups:
+            del self._pids[setup.welcome.client]
+            shutil.rmtree(birth.scratch_folder_of(setup), ignore_errors=True)
+
+    def _folder_note(self, setup: Setup) -> str:
+        """A worker that cannot enter its program's folder stays in this process's."""
+        if setup.env.working_dir or os.path.isdir(setup.cwd):
+            return ""
+        return f" {note}" if (note := _processes.deleted_folder_note()) else ""
 
     def _tell(self, *messages: object) -> None:
         self._connection.sendall(frame(messages))
