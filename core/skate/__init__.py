@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 # The libraries live in folders of their own beside this one's.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from skate import actor, exceptions
+from skate import _sources, actor, exceptions
 from skate._api import (
     as_completed,
     available_resources,
@@ -29,6 +29,8 @@ from skate._session import init, is_initialized, shutdown
 from skate._version import __version__
 from skate.actor import method
 from skate.runtime_context import get_runtime_context
+
+_sources.install()
 
 ObjectID = ObjectRef
 

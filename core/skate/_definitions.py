@@ -7,10 +7,13 @@ import inspect
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from skate._engine import Args, Kwargs
 from skate._options import Options
+
+if TYPE_CHECKING:
+    from skate._captured import Captured
 
 METHOD_OPTIONS = "__skate_method_options__"
 
@@ -20,15 +23,29 @@ class _Cached:
     """The engine's own. It is never pickled, since it is only good in this process."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "cache"}
+        return {name: value for name, value in vars(self).items() if name not in ("cache", "captured")}
 
 
 class Code(_Cached):
     """A user's function or class."""
 
+    captured: Captured | None = None
+    """The variables that went into the pickle in `cache`, if it has any."""
+
     def __init__(self, target: Any) -> None:
         self.target = target
         self.name: str = getattr(target, "__name__", None) or getattr(target, "func", type(target)).__name__
+
+    def remember(self, cache: object, is_watched: bool) -> None:
+        """Keep what an engine made of the pickle. A worker's variables are its own state, and are not watched."""
+        from skate._captured import Captured
+
+        self.cache, self.captured = cache, (Captured(self.target) or None) if is_watched else None
+
+    def refresh(self) -> None:
+        """Drop the pickle if one of its variables has changed."""
+        if (captured := self.captured) is not None and captured.has_changed():
+            self.cache = self.captured = None
 
 
 class Parameters:
@@ -164,8 +181,12 @@ BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
 """Methods that every actor has."""
 
 
-def bind_method(instance: object, name: str) -> Callable[..., Any]:
-    if name in BUILT_IN_METHODS and not hasattr(type(instance), name):
+def bind_method(instance: object, name: str) -> Any:
+    """The class's method, as the handle offered it, even where the instance has an attribute of that name."""
+    cls = type(instance)
+    if name in BUILT_IN_METHODS and not hasattr(cls, name):
         return functools.partial(BUILT_IN_METHODS[name], instance)
-    method: Callable[..., Any] = getattr(instance, name)
-    return method
+    if name not in getattr(instance, "__dict__", ()):
+        return getattr(instance, name)
+    member = inspect.getattr_static(cls, name)
+    return member.__get__(instance, cls) if hasattr(member, "__get__") else member

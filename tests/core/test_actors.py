@@ -167,3 +167,23 @@ def test_method_may_retry_its_exceptions():
     assert skate.get(actor.fetch.remote(3)) == 3
     with pytest.raises(ConnectionError, match="attempt 6"):
         skate.get(actor.fetch.remote(100))
+
+
+def test_an_attribute_does_not_hide_the_method_of_its_name():
+    @skate.remote
+    class Tally:
+        def __init__(self):
+            self.count, self.model, self.unit = 7, abs, None
+
+        def count(self):
+            return self.count
+
+        def model(self):
+            return self.model
+
+        @staticmethod
+        def unit():
+            return "items"
+
+    tally = Tally.remote()
+    assert skate.get([tally.count.remote(), tally.model.remote(), tally.unit.remote()]) == [7, abs, "items"]

@@ -129,3 +129,9 @@ def test_what_ray_cannot_honour_is_refused_by_name(ray_cluster, tmp_path):
         double.options(runtime_env={"working_dir": str(tmp_path)}).remote(1)
     with pytest.raises(ValueError, match="_owner"):
         skate.put(1, _owner=object())
+
+
+def test_a_ray_without_a_private_name_that_skate_uses_is_refused_by_that_name(ray_cluster, monkeypatch):
+    monkeypatch.delattr("ray._private.state.available_resources_per_node")
+    with pytest.raises(RuntimeError, match=r"lacks ray\._private\.state\.available_resources_per_node"):
+        skate.init(engine="ray")

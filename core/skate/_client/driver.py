@@ -13,6 +13,7 @@ from typing import Any
 
 from skate._client.engine import ClientEngine
 from skate._client.printer import print_until_closed
+from skate._client.versions import CodeVersions
 from skate._cluster.launch import Starting, ended_early
 from skate._processes import describe_exit
 from skate._wire.framing import READ_BYTES, Decoder, frame
@@ -25,12 +26,15 @@ _levels_probe: Any = logging.getLogger("skate._levels")
 
 
 class DriverEngine(ClientEngine):
+    is_driver = True
+
     def __init__(
         self, connection: socket.socket, welcome: Welcome, descriptors: list[int], node: subprocess.Popen[bytes] | None
     ) -> None:
         """`node` is the node's process, if that ends with this driver."""
         *store, output = descriptors
-        super().__init__(connection, welcome, store, Env())
+        super().__init__(connection, welcome, store, Env(code_version=1))
+        self.catch_up = CodeVersions(self.link, self.environments).catch_up
         self._node = node
         self._printer = threading.Thread(target=print_until_closed, args=(output,), name="skate-output", daemon=True)
         self._printer.start()

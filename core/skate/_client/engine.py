@@ -27,6 +27,7 @@ from skate._definitions import Code, Interface, Routine, load_interface
 from skate._engine import Args, Context, Kwargs
 from skate._options import Options
 from skate._refs import ObjectRefGenerator
+from skate._sources import news as new_sources
 from skate._wire import ids
 from skate._wire import messages as m
 from skate._wire.launch import PRELOADABLE, Welcome, package_folder
@@ -51,6 +52,9 @@ class Published(NamedTuple):
 
 class ClientEngine(ClusterCalls):
     objects_die_with_their_makers = False
+    is_driver = False
+    catch_up: Callable[[], None]
+    """Tells the cluster of the modules in `_sources.news`. A worker never has any."""
 
     def __init__(self, connection: socket.socket, welcome: Welcome, store: Sequence[int], env: m.Env) -> None:
         self.welcome = welcome
@@ -219,9 +223,15 @@ class ClientEngine(ClusterCalls):
     # Tasks and actors
 
     def submit(self, routine: Routine, args: Args, kwargs: Kwargs) -> Results:
-        if routine.cache is None or routine.cache[0]._engine is not self:
-            routine.cache = self._define(routine)
-        definition, work = routine.cache
+        if new_sources:
+            self.catch_up()
+        code: Any = routine.target
+        if code.captured is not None:
+            code.refresh()
+        cache = routine.cache
+        if cache is None or cache[2] is not code.cache or cache[3] is not self.environments.base:
+            cache = routine.cache = self._define(routine)
+        definition, work, _, _ = cache
         kept: Kept = []
         payload, inputs = self.payloads.pack_arguments(routine.parameters, args, kwargs, kept)
         id = self.mint()
@@ -230,6 +240,8 @@ class ClientEngine(ClusterCalls):
         return results
 
     def call(self, actor: Ref, routine: Routine, args: Args, kwargs: Kwargs) -> Results:
+        if new_sources:
+            self.catch_up()
         if (work := routine.cache) is None:
             work = routine.cache = specs.work_of(routine)
         kept: Kept = []
@@ -246,23 +258,26 @@ class ClientEngine(ClusterCalls):
         return list(map(self.ledger.track, ids.result_ids(id, work.returns))) if work.returns else None
 
     def _published(self, code: Code) -> Published:
-        if code.cache is None or code.cache.ref._engine is not self:
+        published: Published | None = code.cache
+        if published is None or published.ref._engine is not self:
             kept: Kept = []
-            code.cache = Published(self._publish(self.payloads.pack(code.target, kept, code.name, code.name)), {})
-        published: Published = code.cache
+            published = Published(self._publish(self.payloads.pack(code.target, kept, code.name, code.name)), {})
+            code.remember(published, is_watched=self.is_driver)
         return published
 
-    def _define(self, routine: Routine) -> tuple[Ref, m.Work]:
+    def _define(self, routine: Routine) -> tuple[Ref, m.Work, Published, m.Env]:
+        """The definition and its work, and what they were made from."""
         assert isinstance(routine.target, Code)
+        base = self.environments.base
         work, needs = specs.work_of(routine), self._needs(routine.name, routine.options, for_actor=False)
-        function, variants = self._published(routine.target)
+        function, variants = published = self._published(routine.target)
         if (definition := variants.get((work, needs))) is None:
             if len(variants) >= _VARIANTS_KEPT:
                 variants.clear()
             definition = self.ledger.track(self.mint())
             self.link.send(m.Define(definition._id, function._id, work, needs))
             variants[work, needs] = definition
-        return definition, work
+        return definition, work, published, base
 
     def _needs(self, name: str, options: Options, for_actor: bool) -> m.Needs:
         return specs.needs_of(name, options, self.environments.resolve(options.runtime_env), for_actor)
@@ -270,6 +285,9 @@ class ClientEngine(ClusterCalls):
     def create_actor(
         self, code: Code, options: Options, interface: Interface, args: Args, kwargs: Kwargs
     ) -> tuple[Ref, Interface]:
+        if new_sources:
+            self.catch_up()
+        code.refresh()
         needs = self._needs(code.name, options, for_actor=True)
         namespace = options.namespace or self.welcome.namespace
         if options.get_if_exists and (found := self.find_actor(str(options.name), namespace)):

@@ -19,6 +19,8 @@ class Environments:
     def __init__(self, base: Env, packages: str, share: Callable[[str], object]) -> None:
         self.base, self._packages, self._share = base, packages, share
         self._staged: dict[tuple[object, ...], str] = {}
+        self._origins: dict[str, tuple[str, Any, tuple[str, ...]]] = {}
+        """What each package was copied from."""
 
     def resolve(self, given: Mapping[str, Any]) -> Env:
         given = {key: value for key, value in given.items() if value is not None}
@@ -40,6 +42,17 @@ class Environments:
             fields["setup_hook"] = cloudpickle.dumps(given["worker_process_setup_hook"])
         return replace(self.base, **fields, declared=json.dumps(declared | given, default=_plain, sort_keys=True))
 
+    def next_version(self) -> None:
+        """A module was reloaded, so the folders that may hold it are copied again."""
+        self._staged.clear()
+        fresh = {package: self._stage(*self._origins[package]) for package in self.base.packages()}
+        self.base = replace(
+            self.base,
+            working_dir=self.base.working_dir and fresh[self.base.working_dir],
+            py_modules=tuple(fresh[package] for package in self.base.py_modules),
+            code_version=self.base.code_version + 1,
+        )
+
     def _stage(self, key: str, source: Any, excludes: tuple[str, ...]) -> str:
         """A folder is read once, when it is first named."""
         from skate._client import packages
@@ -49,7 +62,7 @@ class Environments:
             if len(self._staged) >= _CACHED:
                 self._staged.clear()
             self._share(package := packages.stage(key, path, excludes, self._packages))
-            self._staged[key, path, excludes] = package
+            self._staged[key, path, excludes], self._origins[package] = package, (key, path, excludes)
         return self._staged[key, path, excludes]
 
 

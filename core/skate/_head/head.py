@@ -74,6 +74,8 @@ class Head:
                 return self.members.describe()
             case m.KvPut() | m.KvGet() | m.KvDelete() | m.KvKeys():
                 return self._key_values.answer(question)
+            case m.PinSource():
+                return self._core.jobs.get(question.job).pin(question)
         return None
 
     def _claim(self, namespace: str, name: str, handle: Handle) -> Handle:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from skate._wire.launch import JobConfig
-from skate._wire.messages import Done, Env, Failure, Placement
+from skate._wire.messages import Done, Env, Failure, PinSource, Placement
 
 if TYPE_CHECKING:
     from skate._node.history import Attempt
@@ -37,7 +37,18 @@ class Job:
         self.log_levels: dict[str, int] = {}
         self.preloads: frozenset[str] = frozenset()
         """What a fork server is to import before it forks one of the job's workers."""
+        self.sources: dict[str, dict[int, bytes]] = {}
+        """On the head, the source of each of its own modules in each version."""
         self.is_over = False
+
+    def pin(self, request: PinSource) -> bytes | None:
+        """Keep the source, unless its version has one already. Return that if it differs."""
+        if self.is_over:
+            return None
+        versions = self.sources.setdefault(request.path, {})
+        shared = next((source for source in versions.values() if source == request.source), request.source)
+        pinned = versions.setdefault(request.version, shared)
+        return None if pinned == request.source else pinned
 
 
 class Client:

@@ -53,6 +53,8 @@ class Questions:
             case m.RemoveGroup(id):
                 if (group := core.groups.live.get(id)) is not None:
                     core.scheduler.remove_group(group)
+            case m.PinSource():
+                return client.job.pin(question)
             case _:
                 return self.read(question)
         return None

@@ -23,6 +23,10 @@ def connect(options: dict[str, Any]) -> Engine:
             "The Ray engine needs Ray, in the version that the cluster runs: pip install ray==VERSION",
             name="ray",
         )
+    from skate._ray.private import check_names
+
+    check_names()
+
     from skate._ray.joining import join
 
     return join(options)

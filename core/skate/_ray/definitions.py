@@ -30,6 +30,7 @@ class _Definition:
 class Definitions:
     def __init__(self, values: Values, archive: str) -> None:
         self._values, self._load = values, shipping.loader(archive)
+        self._is_driver = ray.get_runtime_context().worker.mode != ray.WORKER_MODE
         # A remote function that arrives in each call's arguments is a new object every time, with the same pickle.
         self._shared = functools.lru_cache(maxsize=256)(functools.partial(_Definition, self))
 
@@ -51,10 +52,10 @@ class Definitions:
         return found.variant((pickled, *groups.items()), make)
 
     def _define(self, code: Code) -> _Definition:
-        if not isinstance(code.cache, _Definition) or code.cache.owner is not self:
+        code.refresh()
+        found = code.cache
+        if not isinstance(found, _Definition) or found.owner is not self:
             packed = self._values.pack(code.target, code.name, code.name)
-            if isinstance(packed, bytes):
-                code.cache = self._shared(code.name, packed)
-            else:
-                code.cache = _Definition(self, code.name, packed)
-        return code.cache
+            found = self._shared(code.name, packed) if type(packed) is bytes else _Definition(self, code.name, packed)
+            code.remember(found, is_watched=self._is_driver)
+        return found

@@ -38,6 +38,8 @@ class _Prepared(NamedTuple):
     how: Any
     """For a task, Ray's function with its options. For a method, the options."""
     group: bytes | None = None
+    definition: object = None
+    """For a task, the pickle of its function that this was made from."""
 
 
 class RayEngine(ClusterCalls):
@@ -52,6 +54,8 @@ class RayEngine(ClusterCalls):
         self._sentry: ActorHandle[Any] | None = None
         self._owns_connection = owns_connection
         self._is_open = True
+        self._closing = threading.RLock()
+        """Held while another thread cancels or kills, since Ray aborts a process that does so during its shutdown."""
         _engines.add(self)
 
     def check_open(self, ref: Ref) -> None:
@@ -62,7 +66,8 @@ class RayEngine(ClusterCalls):
             raise stale(ref)
 
     def shutdown(self) -> None:
-        self._is_open, self._sentry = False, None
+        with self._closing:
+            self._is_open, self._sentry = False, None
         self._waiting.release_all()
         if self._owns_connection:
             ray.shutdown(_exiting_interpreter=True)  # which gives workers' last output time to arrive
@@ -126,11 +131,13 @@ class RayEngine(ClusterCalls):
     # Tasks
 
     def submit(self, routine: Routine, args: Args, kwargs: Kwargs) -> Results:
-        if (prepared := self._prepared.get(routine)) is None:
-            assert isinstance(routine.target, Code)
+        code = routine.target
+        assert isinstance(code, Code)
+        code.refresh()
+        if (prepared := self._prepared.get(routine)) is None or prepared.definition is not code.cache:
             options, streams = task_options(routine), routine.returns == "streaming"
-            function = self._definitions.function(routine.target, streams, routine.options.calls_per_process)
-            prepared = _Prepared(Work.pack(routine), function.options(**options), group_of(routine.options))
+            function = self._definitions.function(code, streams, routine.options.calls_per_process)
+            prepared = _Prepared(Work.pack(routine), function.options(**options), group_of(routine.options), code.cache)
             self._prepared[routine] = prepared
         arguments = self.values.pack_arguments(routine.parameters, args, kwargs)
         try:
@@ -150,8 +157,9 @@ class RayEngine(ClusterCalls):
         return list(map(self.values.track, native)) if routine.returns else None
 
     def cancel(self, ref: Ref, force: bool, recursive: bool) -> None:
-        if self._is_open:
-            cancel_unfinished(ref._state, force=force, recursive=recursive)
+        with self._closing:
+            if self._is_open:
+                cancel_unfinished(ref._state, force=force, recursive=recursive)
 
     def remove_group(self, id: bytes) -> None:
         super().remove_group(id)
@@ -187,8 +195,9 @@ class RayEngine(ClusterCalls):
             raise translate(error) from None
 
     def kill(self, actor: Ref, no_restart: bool) -> None:
-        if self._is_open:
-            ray.kill(actor._state, no_restart=no_restart)
+        with self._closing:
+            if self._is_open:
+                ray.kill(actor._state, no_restart=no_restart)
 
     def actor_death(self, actor: Ref) -> Ref:
         sentry = self._sentry = self._sentry or Sentry.remote()
@@ -218,7 +227,7 @@ _engines: WeakSet[RayEngine] = WeakSet()
 
 def _after_fork_in_child() -> None:
     for engine in _engines:
-        engine._is_open = False
+        engine._is_open, engine._closing = False, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -117,6 +117,8 @@ class Env(Key, frozen=True):
     setup_hook: bytes | None = None
     declared: str = "{}"
     """As the user wrote it, in JSON."""
+    code_version: Count = 0
+    """Which version of the job's own modules a worker imports. With 0 it reads their files."""
 
     def packages(self) -> tuple[str, ...]:
         return self.py_modules if self.working_dir is None else (self.working_dir, *self.py_modules)
@@ -410,6 +412,16 @@ class KvKeys(Message):
     prefix: str
 
 
+class PinSource(Message):
+    """The first source for a path stays that version's. The reply is that source, or None if it is this one."""
+
+    version: int
+    path: str
+    source: bytes
+    job: str = ""
+    """The asker's node fills it in for the head."""
+
+
 class Inspect(Message):
     """From an observer. The reply has each node's report by its id, or None for one that did not answer."""
 
@@ -434,6 +446,7 @@ Question: TypeAlias = (
     | KvGet
     | KvDelete
     | KvKeys
+    | PinSource
 )
 
 

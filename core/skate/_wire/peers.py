@@ -341,6 +341,7 @@ HeadQuestion: TypeAlias = (
     | m.KvGet
     | m.KvDelete
     | m.KvKeys
+    | m.PinSource
 )
 
 

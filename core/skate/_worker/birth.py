@@ -28,7 +28,7 @@ from skate._wire.launch import (
     package_folder,
     scratch_folder,
 )
-from skate._worker import output, virtualenvs
+from skate._worker import output, shared_memory, versions, virtualenvs
 from skate._worker.engine import WorkerEngine
 from skate._worker.runner import Runner
 
@@ -72,14 +72,20 @@ def main() -> NoReturn:
 def _set_variables(setup: Setup) -> None:
     environ = os.environ
     environ.setdefault("OMP_NUM_THREADS", str(setup.threads))
-    environ["_SKATE_SCRATCH_DIR"] = (
-        "" if "TMPDIR" in dict(setup.env.env_vars) else scratch_folder(setup.welcome.session_dir, setup.welcome.client)
-    )
+    environ["_SKATE_SCRATCH_DIR"] = scratch_folder_of(setup)
     environ.update({name: _expand(text) for name, text in setup.env.env_vars})
     if setup.gpus is None or environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "0") not in ("", "0"):
         return
     if setup.gpus or "CUDA_VISIBLE_DEVICES" not in dict(setup.env.env_vars):
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpus)
+
+
+def scratch_folder_of(setup: Setup) -> str:
+    """Where the libraries keep the worker's temporary files. The fork server removes it after the worker."""
+    worker = setup.welcome.client
+    if chosen := _expand(dict(setup.env.env_vars).get("TMPDIR", "")):
+        return os.path.join(setup.cwd, chosen, f"skate-{worker.hex()}")
+    return scratch_folder(setup.welcome.session_dir, worker)
 
 
 def _enter_folder(setup: Setup) -> None:
@@ -131,6 +137,8 @@ def _serve(setup: Setup, descriptors: WorkerDescriptors, problem: str | None) ->
         _settle_in(setup, descriptors)
         engine = WorkerEngine(socket.socket(fileno=descriptors.link), setup, (descriptors.arena, descriptors.spill))
         _session.install_worker_engine(engine)
+        versions.install(engine, _shipped(setup))
+        shared_memory.install()
         Runner(engine, descriptors, problem).run()
     except BaseException:
         traceback.print_exc()

@@ -39,6 +39,10 @@ def ask(core: ClusterCore, client: Client, question: m.Question, answer: Answer)
         case m.RemoveGroup(id):
             core.created_groups.pop(id, None)
             core.peers.ask_head(question, answer)
+        case m.PinSource():
+            question.job = client.job.id
+            core.jobs.introduce(core.peers.head, client.job)
+            core.peers.ask_head(question, answer)
         case _:
             assert not isinstance(question, m.Allocate | m.Share)
             core.report_load()

@@ -1,0 +1,106 @@
+"""Keeps a program's own modules at one version, whatever happens to their files while it runs.
+
+An import hook shows each such module's source to `choose`, and runs the source that it returns. In a driver that only
+notes what was imported. A worker asks its cluster for the version that the rest of the program has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+imported: dict[str, bytes] = {}
+"""The source that this process runs, by path."""
+news: deque[str] = deque()
+"""The paths in `imported` that are new or have changed. The driver's engine takes them."""
+
+
+def note(path: str, source: bytes) -> bytes:
+    if imported.get(path) != source:
+        imported[path] = source
+        news.append(path)
+    return source
+
+
+choose: Callable[[str, bytes], bytes] = note
+"""Given a module's path and what is there now, it returns the source to run."""
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str | None) -> CodeType | None:
+        on_disk = self.get_data(self.path)
+        source = choose(self.path, on_disk)
+        return super().get_code(fullname) if source == on_disk else self.source_to_code(source, self.path)
+
+
+class _Finder:
+    """Finds what the finders after it would, and gives the program's own modules a `_Loader`."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                if type(spec.loader) is SourceFileLoader and _is_own(name, spec.loader.path):
+                    spec.loader = _Loader(name, spec.loader.path)
+                return spec
+        return None
+
+
+def _is_own(name: str, path: str) -> bool:
+    """Whether a module is the program's, rather than Python's, Skate's or an installed package's."""
+    if name.partition(".")[0] in ("skate", "__main__") or not path.isprintable():
+        return False
+    levels = name.count(".") + 1 + path.endswith("/__init__.py")
+    return not _is_installation(path.rsplit("/", levels)[0])
+
+
+@functools.cache
+def _is_installation(folder: str) -> bool:
+    if folder == _STANDARD_LIBRARY or not {"site-packages", "dist-packages"}.isdisjoint(folder.split("/")):
+        return True
+    with contextlib.suppress(OSError):  # as `pip install --target` leaves it
+        return any(entry.endswith(".dist-info") for entry in os.listdir(folder))
+    return False
+
+
+def _note_file(path: str) -> None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        note(path, file.read())
+
+
+def _follow_autoreload(*_: object) -> None:
+    """IPython's autoreload can patch a module's functions without importing it again."""
+    if "IPython.extensions.autoreload" in sys.modules:
+        for path in list(imported):
+            _note_file(path)
+
+
+def _loaded_paths() -> set[str]:
+    # Asking a lazy module for an attribute would load it.
+    specs = [vars(module).get("__spec__") for module in list(sys.modules.values()) if type(module) is ModuleType]
+    return {
+        spec.loader.path
+        for spec in specs
+        if spec and type(spec.loader) in (SourceFileLoader, _Loader) and _is_own(spec.name, spec.loader.path)
+    }
+
+
+def forget_unloaded() -> None:
+    for path in imported.keys() - _loaded_paths() if imported else ():
+        del imported[path]
+
+
+def install() -> None:
+    """Note the modules that are loaded already, and watch for more."""
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+    for path in _loaded_paths():
+        _note_file(path)
+    if (shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()) is not None:
+        shell.events.register("pre_run_cell", _follow_autoreload)
