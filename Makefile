@@ -10,7 +10,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The tests start thousands of processes, each of which would compile Skate again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ray lint format check clean
+.PHONY: demo test test-ray test-lowest lint format check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/fleet_m3.py
@@ -24,6 +24,10 @@ test: $(VENV)/.dev
 test-ray: $(VENV)/.dev $(VENV)/ray-$(RAY_VERSION)
 	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray --timeout-method=thread --capture=sys $(ARGS)
 
+# Each dependency is held to the lowest version that pyproject.toml declares.
+test-lowest: $(VENV)-lowest/.dev
+	$(VENV)-lowest/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,7 +40,7 @@ format: $(VENV)/.dev
 check: format lint test
 
 clean:
-	rm -rf $(VENV) dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(VENV)-lowest dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/.skate: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info < (3, 10) and sys.exit("Skate needs Python 3.10 or newer. Set PYTHON.")'
@@ -60,3 +64,10 @@ endif
 $(VENV)/ray-%: | $(VENV)/.skate
 	$(PIP_INSTALL) --upgrade --target $@.part ray==$*
 	mv $@.part $@
+
+$(VENV)-lowest/.dev: pyproject.toml $(wildcard requirements-*.txt examples/requirements.txt tests/*/requirements.txt)
+	$(PYTHON) -m venv $(@D)
+	grep -ohE '(^|")[a-z-]+>=[0-9.]+' pyproject.toml requirements-torch.txt | sed 's/"//; s/>=/==/' >$(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --constraint $(@D)/lowest.txt \
+		--requirement requirements-test.txt accelerate lightning transformers --editable '.[all]'
+	touch $@
