@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import cloudpickle
@@ -28,6 +29,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 STARTUP = str(Path(__file__).parent / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+
+# Job records, and what workers write in their working folders, would otherwise be kept in the real home folder.
+_STATE = tempfile.TemporaryDirectory(prefix="skate-tests-", ignore_cleanup_errors=True)
+os.environ["SKATE_STATE_DIR"] = _STATE.name
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 collect_ignore = [] if HAS_TORCH else ["formats", "rl", "train", "tune/test_frameworks.py"]
@@ -78,6 +83,10 @@ def _a_tests_own_cluster_preloads_what_the_test_uses(request):
 def _test_module_travels_by_value(request):
     """Workers cannot import a test module, so its functions and classes are sent to them, as a script's are."""
     cloudpickle.register_pickle_by_value(request.module)
+
+
+def pytest_unconfigure():
+    _STATE.cleanup()
 
 
 def pytest_addoption(parser):

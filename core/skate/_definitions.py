@@ -181,12 +181,15 @@ BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
 """Methods that every actor has."""
 
 
-def bind_method(instance: object, name: str) -> Any:
+def bind_method(instance: object, name: str) -> Callable[..., Any]:
     """The class's method, as the handle offered it, even where the instance has an attribute of that name."""
     cls = type(instance)
     if name in BUILT_IN_METHODS and not hasattr(cls, name):
         return functools.partial(BUILT_IN_METHODS[name], instance)
-    if name not in getattr(instance, "__dict__", ()):
-        return getattr(instance, name)
-    member = inspect.getattr_static(cls, name)
-    return member.__get__(instance, cls) if hasattr(member, "__get__") else member
+    method: Callable[..., Any]
+    if name in getattr(instance, "__dict__", ()):
+        member = inspect.getattr_static(cls, name)
+        method = member.__get__(instance, cls) if hasattr(member, "__get__") else member
+    else:
+        method = getattr(instance, name)
+    return method

@@ -23,32 +23,39 @@ news: deque[str] = deque()
 """The paths in `imported` that are new or have changed. The driver's engine takes them."""
 
 
-def note(path: str, source: bytes) -> bytes:
+def note(path: str, source: bytes, is_reload: bool = False) -> bytes:
     if imported.get(path) != source:
         imported[path] = source
         news.append(path)
     return source
 
 
-choose: Callable[[str, bytes], bytes] = note
-"""Given a module's path and what is there now, it returns the source to run."""
+choose: Callable[[str, bytes, bool], bytes] = note
+"""Given a module's path, what is there now and whether this is a reload, it returns the source to run."""
 
 
-class _Loader(SourceFileLoader):
-    def get_code(self, fullname: str | None) -> CodeType | None:
-        on_disk = self.get_data(self.path)
-        source = choose(self.path, on_disk)
-        return super().get_code(fullname) if source == on_disk else self.source_to_code(source, self.path)
+class _PinnedLoader(SourceFileLoader):
+    """Loads a module whose file has been edited from the source that it had."""
+
+    def __init__(self, name: str, path: str, source: bytes) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def get_code(self, fullname: str | None) -> CodeType:
+        return self.source_to_code(self._source, self.path)
 
 
 class _Finder:
-    """Finds what the finders after it would, and gives the program's own modules a `_Loader`."""
+    """Finds what the finders after it would, and lets `choose` see the program's own modules."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if type(spec.loader) is SourceFileLoader and _is_own(name, spec.loader.path):
-                    spec.loader = _Loader(name, spec.loader.path)
+                if type(loader := spec.loader) is SourceFileLoader and _is_own(name, loader.path):
+                    with contextlib.suppress(OSError):  # the loader will say so
+                        on_disk = loader.get_data(loader.path)
+                        if (source := choose(loader.path, on_disk, target is not None)) != on_disk:
+                            spec.loader = _PinnedLoader(name, loader.path, source)
                 return spec
         return None
 
@@ -88,7 +95,7 @@ def _loaded_paths() -> set[str]:
     return {
         spec.loader.path
         for spec in specs
-        if spec and type(spec.loader) in (SourceFileLoader, _Loader) and _is_own(spec.name, spec.loader.path)
+        if spec and type(spec.loader) is SourceFileLoader and _is_own(spec.name, spec.loader.path)
     }
 
 

@@ -1,5 +1,6 @@
 """An object lives while anything can reach it, and no longer."""
 
+import collections
 import os
 import signal
 import sys
@@ -92,7 +93,7 @@ def test_outer_object_keeps_the_refs_inside_it(wrap):
 
 
 def test_function_keeps_the_refs_that_it_captured():
-    captured = [skate.put(sevens())]
+    captured = collections.deque([skate.put(sevens())])  # a change to a list would send the function again
     check = skate.remote(lambda: is_intact(skate.get(captured[0])))
     assert skate.get(check.remote())
     captured.clear()

@@ -202,3 +202,15 @@ def test_failing_setup_hook_fails_the_task(cluster):
     with pytest.raises(RuntimeEnvSetupError, match="ZeroDivisionError"):
         run_in({"worker_process_setup_hook": lambda: 1 / 0}, int)
     assert skate.get(echo.remote(1)) == 1
+
+
+def test_excludes_are_inherited_and_cannot_change_an_inherited_folder(start, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        for file in ("kept.txt", "secret.key"):
+            (tmp_path / name / file).write_text(name)
+    start(runtime_env={"working_dir": str(tmp_path / "first"), "excludes": ["*.key"]})
+    listing = skate.remote(os.listdir)
+    assert skate.get(listing.options(runtime_env={"working_dir": str(tmp_path / "second")}).remote()) == ["kept.txt"]
+    with pytest.raises(ValueError, match="same runtime_env"):
+        listing.options(runtime_env={"excludes": ["*.txt"]}).remote()

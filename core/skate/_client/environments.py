@@ -28,7 +28,13 @@ class Environments:
             return self.base
         declared = json.loads(self.base.declared)
         fields: dict[str, Any] = {}
-        excludes = tuple(given.get("excludes", ()))
+        inherited = tuple(declared.get("excludes", ()))
+        excludes = tuple(given.get("excludes", inherited))
+        if excludes != inherited and self.base.packages() and given.keys().isdisjoint(("working_dir", "py_modules")):
+            raise ValueError(
+                "excludes cannot change the working_dir or py_modules that are inherited, which are copied already. "
+                "Give it in the same runtime_env as those."
+            )
         if "env_vars" in given:
             fields["env_vars"] = _merge_variables(dict(self.base.env_vars), given["env_vars"])
             given["env_vars"] = {**declared.get("env_vars", {}), **given["env_vars"]}

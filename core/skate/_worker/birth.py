@@ -99,7 +99,9 @@ def _expand(text: str) -> str:
 
 
 def _shipped(setup: Setup) -> list[str]:
-    return [package_folder(setup.welcome.session_dir, setup.welcome.job, package) for package in setup.env.packages()]
+    """A submitted job's are links, which do not last as long as the folders."""
+    folders = (package_folder(setup.welcome.session_dir, setup.welcome.job, name) for name in setup.env.packages())
+    return list(map(os.path.realpath, folders))
 
 
 def _has_the_wrong_copy(setup: Setup) -> bool:
