@@ -2,6 +2,7 @@
 
 import json
 import math
+import types
 
 import numpy as np
 import pytest
@@ -109,14 +110,68 @@ def test_evaluation_at_intervals_is_in_every_result(build):
     )
     first, second, third = (algorithm.train()["evaluation"]["env_runners"] for _ in range(3))
     assert math.isnan(first["episode_return_mean"])
-    assert (second["num_env_steps_sampled"], second["episode_return_mean"]) == (42, 5)
+    assert (second["num_env_steps_sampled"], second["episode_return_mean"]) == (60, 5)  # three whole rounds
     assert third == second
 
 
-def test_evaluation_of_endless_episodes_ends(build, caplog):
-    env_config = {"on_step": lambda env: (np.zeros(2), 0, False, False, {})}
-    build("PPO", toys.Clock, env_config=env_config, evaluation_sample_timeout_s=0.05).evaluate()
-    assert "covered 0 of 10 episodes" in caplog.text
+def lasting(*lengths, on_step=lambda env: None):
+    """An `env_config` in which copy `i` of all runners' has episodes of `lengths[i]` steps, each worth 1."""
+
+    def step(env):
+        on_step(env)
+        length = lengths[max(env.context.worker_index - 1, 0) + env.context.vector_index]
+        return np.zeros(2), 1, env._time == length, False, {}
+
+    return {"on_step": step}
+
+
+def test_an_evaluation_that_runs_out_of_time_counts_long_and_short_episodes_alike(build, monkeypatch, caplog):
+    clock = [0]
+    for module in ("_evaluation", "_runner"):
+        monkeypatch.setattr(f"skate.rl.{module}.time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    env_config = lasting(10, 1000, on_step=lambda env: clock.append(clock.pop() + 1))  # a second for each step
+    algorithm = build(
+        "PPO", toys.Clock, env_config=env_config, num_envs_per_env_runner=2, evaluation_sample_timeout_s=600
+    )
+    found = algorithm.evaluate()["env_runners"]
+    assert (found["episode_return_mean"], found["num_episodes"]) == (505, 2)
+    assert "covered 2 of 10 episodes" in caplog.text
+
+
+def test_an_evaluation_with_an_endless_episode_ends_and_gives_no_mean_of_the_others(build, caplog):
+    def note(episode, metrics_logger):
+        metrics_logger.log_value(("own", "length"), len(episode))
+
+    config = toys.config("PPO", toys.Clock, env_config=lasting(1, None, 1, 1), evaluation_sample_timeout_s=0.2)
+    with config.callbacks(on_episode_end=note).build_algo() as algorithm:
+        found = algorithm.evaluate()["env_runners"]
+    assert math.isnan(found["episode_return_mean"]) and math.isnan(found["own"]["length"])
+    assert found["num_episodes"] == 3 and "1 had not ended" in caplog.text
+
+
+@pytest.mark.parametrize(("lengths", "steps", "mean"), [((2, 100), 102, 51), ((None, None), 40, math.nan)])
+def test_an_evaluation_in_timesteps_finishes_its_episodes_if_there_are_any(build, lengths, steps, mean):
+    options = {"evaluation_duration": 40, "evaluation_duration_unit": "timesteps", "num_envs_per_env_runner": 2}
+    found = build("PPO", toys.Clock, env_config=lasting(*lengths), **options).evaluate()["env_runners"]
+    assert (found["num_env_steps_sampled"], found["episode_len_mean"]) == pytest.approx((steps, mean), nan_ok=True)
+
+
+@pytest.mark.parametrize(("runners", "copies"), [(0, 2), (2, 1)])
+def test_means_wait_for_the_long_episodes_that_began_with_the_short_ones(start, build, runners, copies):
+    if runners:
+        start()
+    options = {"num_env_runners": runners, "evaluation_num_env_runners": runners, "num_envs_per_env_runner": copies}
+    algorithm = build("PPO", toys.Clock, env_config=lasting(50, 100), **options)
+    first, second = (algorithm.train()["env_runners"] for _ in range(2))  # 64 steps in each copy
+    assert math.isnan(first["episode_len_mean"]) and first["num_episodes"] == 1
+    assert second["episode_len_mean"] == pytest.approx((50 + 50 + 100) / 3)
+    assert algorithm.evaluate()["env_runners"]["episode_len_mean"] == 75
+
+
+def test_an_endless_episode_does_not_hold_the_means_back_for_ever(build, monkeypatch):
+    monkeypatch.setattr("skate.rl._tally._LONGEST_AWAITED", 100)
+    algorithm = build("PPO", toys.Clock, env_config=lasting(5, None), num_envs_per_env_runner=2)
+    assert toys.train(algorithm, 2)["env_runners"]["episode_len_mean"] == 5
 
 
 def test_evaluation_needs_the_same_spaces(build):

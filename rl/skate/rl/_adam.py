@@ -16,7 +16,8 @@ from torch.optim.adam import adam
 Moments = dict[int, dict[str, torch.Tensor]]
 """The `state` in the `state_dict` of `torch.optim.Adam`: by position, for each parameter that has had a gradient."""
 
-_FIXED = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False, "fused": True}
+_FIXED = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+_IS_FUSED = torch.__version__ >= "2.4"  # earlier ones have no fused Adam for CPUs
 
 
 class Adam:
@@ -41,6 +42,7 @@ class Adam:
                     state_steps=[moments["step"] for _, moments in moved],
                     lr=rate,
                     eps=self._epsilon,
+                    fused=_IS_FUSED,
                     **_FIXED,
                 )
 
@@ -57,7 +59,7 @@ class Adam:
         if at not in self._moments:
             weights = self.parameters[at]
             self._moments[at] = {
-                "step": weights.new_zeros((), dtype=torch.float32),
+                "step": torch.zeros((), dtype=torch.float32, device=weights.device if _IS_FUSED else "cpu"),
                 "exp_avg": torch.zeros_like(weights),
                 "exp_avg_sq": torch.zeros_like(weights),
             }

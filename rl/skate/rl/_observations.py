@@ -75,7 +75,8 @@ class Layout:
             raise ValueError(f"The observation space {space} is empty, so there is nothing to learn from.")
         self.dtype = np.dtype(np.uint8 if all(part.is_pixels for part in self.parts) else np.float32)
         self._discrete = [(part, *map(np.array, choices(part.space))) for part in self.parts if not part.is_box]
-        self._plain_shape = space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
+        is_plain = isinstance(space, spaces.Box) and len(space.shape) == 1 and self.dtype.kind == "f"
+        self._plain_shape = space.shape if is_plain else None
 
     def pack(self, observation: Any, row: np.ndarray) -> None:
         """Write into `row`, or raise a ValueError about the observation's form. `check` looks at the numbers."""
@@ -88,6 +89,14 @@ class Layout:
                 raise ValueError(f"{part.name} must hold numbers")
             if value.shape != part.space.shape:
                 raise ValueError(f"{part.name} has the shape {value.shape}, but its space has {part.space.shape}")
+            if (
+                row.itemsize == 1
+                and value.dtype != np.uint8
+                and not ((value >= 0) & (value <= 255) & (value % 1 == 0)).all()
+            ):
+                raise ValueError(
+                    f"{part.name} holds {value.dtype} values that its space of uint8 cannot. Declare a Box of that type"
+                )
             row[part.packed] = value.ravel()
 
     def check(self, rows: np.ndarray) -> tuple[int, str] | None:

@@ -49,6 +49,10 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._added, self._capacity)
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(values[: len(self)].nbytes for values in self._columns.values())
+
     def clear(self) -> None:
         self._added = 0
         self._columns: Batch = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,11 +37,14 @@ Weights = Mapping[str, np.ndarray]
 
 @dataclass
 class Sample:
+    runner: int
     steps: int
     episodes: list[tuple[float, int]]
-    """The return and length of those that ended."""
+    """The return and length of those that ended, in order."""
     metrics: MetricsLogger
     batch: Batch
+    unfinished: list[int] = field(default_factory=list)
+    """In evaluation, the copies whose episodes were still under way."""
 
 
 class EnvRunner:
@@ -82,19 +85,22 @@ class EnvRunner:
         self._must_reset = False
         return self._end(steps * len(everyone), batch)
 
-    def evaluate(self, weights: Weights | None, duration: int) -> Sample:
-        """Play new episodes. Each environment has its share, or short episodes would crowd out the long ones."""
+    def play(
+        self, weights: Weights | None, copies: list[int], afresh: bool, most_steps: float, limit_s: float
+    ) -> Sample:
+        """Have each of these copies play to the end of its episode, unless the steps or the time run out first."""
+        self._must_reset |= afresh
         self._begin(weights)
-        counts_steps = self.config.evaluation_duration_unit == "timesteps"
-        deadline = time.monotonic() + (self.config.evaluation_sample_timeout_s or np.inf)
-        left, steps = shares(duration, self.env.num_envs), 0
+        deadline, steps = time.monotonic() + limit_s, 0
         with torch.no_grad():
-            while (playing := [index for index, count in enumerate(left) if count]) and time.monotonic() < deadline:
-                *_, terminated, truncated = self.env.step(self._act(self.env.observations[playing])[2], playing)
-                steps += len(playing)
-                for index, *ends in zip(playing, terminated, truncated, strict=True):
-                    left[index] -= counts_steps or any(ends)
-        return self._end(steps, {})
+            while copies and most_steps > 0 and time.monotonic() < deadline:
+                *_, terminated, truncated = self.env.step(self._act(self.env.observations[copies])[2], copies)
+                steps, most_steps = steps + len(copies), most_steps - 1
+                copies = [index for index, *ends in zip(copies, terminated, truncated, strict=True) if not any(ends)]
+        self._must_reset = False
+        sample = self._end(steps, {})
+        sample.unfinished = copies
+        return sample
 
     def apply(self, function: Callable[[EnvRunner], Any]) -> Any:
         self._open()
@@ -133,6 +139,7 @@ class EnvRunner:
                 self.module = make_module(self.config._blueprint(*self.env.spaces)).to(device)
             self.module.set_state(weights)
         if self._must_reset:
+            self.env.finished.clear()  # those of a call that was cut short
             for index, seeds in enumerate(self._seeds.spawn(self.env.num_envs)):
                 self.env.reset(index, _seeds.number(seeds))
         self._must_reset = True  # in case this call is cut short
@@ -144,7 +151,7 @@ class EnvRunner:
 
     def _end(self, steps: int, batch: Batch) -> Sample:
         episodes, self.env.finished = self.env.finished, []
-        return Sample(steps, episodes, self.metrics._take(), batch)
+        return Sample(self.worker_index, steps, episodes, self.metrics._take(), batch)
 
 
 def shares(total: int, count: int) -> list[int]:

@@ -16,7 +16,7 @@ from skate.exceptions import ObjectLostError, RayActorError, RayError, RayTaskEr
 from skate.rl import _seeds
 from skate.rl._environments import EnvSource
 from skate.rl._placement import runner_options
-from skate.rl._runner import EnvRunner, Sample, shares
+from skate.rl._runner import EnvRunner, Sample
 from skate.rl.core.rl_module import RLModule
 from skate.rl.env import EnvError
 
@@ -56,8 +56,9 @@ class RunnerGroup:
         """Keep every runner busy, and return the first sample that is ready, with how many publications it missed."""
         return self.local_env_runner.sample(None, steps), 0
 
-    def evaluate(self, duration: int) -> list[Sample]:
-        return [self.local_env_runner.evaluate(None, duration)]
+    def play(self, copies: list[list[int]], afresh: bool, most_steps: float, limit_s: float) -> list[Sample]:
+        """Have each runner finish the episodes of some of its copies, as `EnvRunner.play` does."""
+        return [self.local_env_runner.play(None, copies[0], afresh, most_steps, limit_s)]
 
     def reseed(self, seeds: np.random.SeedSequence) -> None:
         self.local_env_runner.reseed(seeds)
@@ -138,8 +139,8 @@ class RemoteRunnerGroup(RunnerGroup):
         self._send(_Call(call.slot, "sample", (self._weights, steps), self._publications), self._streaming)
         return sample, self._publications - call.publication
 
-    def evaluate(self, duration: int) -> list[Sample]:
-        return self._each("evaluate", [(self._weights, share) for share in shares(duration, len(self._slots))])
+    def play(self, copies: list[list[int]], afresh: bool, most_steps: float, limit_s: float) -> list[Sample]:
+        return self._each("play", [(self._weights, own, afresh, most_steps, limit_s) for own in copies])
 
     def reseed(self, seeds: np.random.SeedSequence) -> None:
         self._seeds, self._streaming = seeds, {}

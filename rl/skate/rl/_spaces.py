@@ -57,6 +57,15 @@ def is_alike(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
+def refuse_action_mask(observations: dict[str, Any], actions: dict[str, Any]) -> None:
+    """It would pass for one more feature, and the policy would take the actions that it forbids."""
+    if observations["kind"] == "Dict" and actions["kind"] != "Box" and "action_mask" in dict(observations["items"]):
+        raise NotImplementedError(
+            'Skate does not support action masks, so the policy would not obey the observation\'s "action_mask". If '
+            "the environment copes with forbidden actions, give that key another name, and it is an ordinary feature."
+        )
+
+
 def choices(space: spaces.Space) -> tuple[list[int], list[int]]:
     """For each entry of a space that is not a Box: its lowest value, and how many values it has."""
     if isinstance(space, spaces.MultiBinary):

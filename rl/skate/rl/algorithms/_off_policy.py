@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -32,6 +33,9 @@ from skate.rl._seeds import Purpose
 from skate.rl.algorithms.algorithm import Algorithm
 from skate.rl.algorithms.algorithm_config import AlgorithmConfig
 
+logger = logging.getLogger("skate.rl")
+
+_STORED_UNASKED_BYTES = 2**28
 _UNIFORM = ("EpisodeReplayBuffer", "MultiAgentReplayBuffer", "ReplayBuffer")
 _PRIORITIZED = ("PrioritizedEpisodeReplayBuffer", "MultiAgentPrioritizedReplayBuffer", "PrioritizedReplayBuffer")
 _REPLAY_KEYS: dict[str, Option] = {
@@ -44,7 +48,7 @@ _REPLAY_KEYS: dict[str, Option] = {
 
 class OffPolicyConfig(AlgorithmConfig):
     replay_buffer_config: dict[str, Any] = option({}, DICT)
-    store_buffer_in_checkpoints: bool = option(False, FLAG)
+    store_buffer_in_checkpoints: bool | None = option(None, FLAG | NONE)
     n_step: int = option(1, whole(1))
     training_intensity: float | None = option(None, POSITIVE | NONE)
     num_steps_sampled_before_learning_starts: int = option(1000, whole(0))
@@ -107,9 +111,20 @@ class OffPolicyAlgorithm(Algorithm):
             buffer.prioritize(places, self._learn(batch).td_errors)
 
     def _save_more(self, folder: Path) -> dict[str, Any]:
-        if self.config.store_buffer_in_checkpoints:
+        if self._stores_buffer():
             self.local_replay_buffer.save(folder / REPLAY_FILE)
         return {"updates_owed": self._updates_owed}
+
+    def _stores_buffer(self) -> bool:
+        """Tune may pause a trial after every iteration. Without its buffer, it would only ever fill a new one."""
+        if (chosen := self.config.store_buffer_in_checkpoints) is not None or not self._is_trial:
+            return bool(chosen)
+        if (size_bytes := self.local_replay_buffer.size_bytes) > _STORED_UNASKED_BYTES:
+            logger.warning(
+                f"The checkpoint lacks the replay buffer, which takes {size_bytes / 2**20:,.0f} MiB, so a trial that "
+                "resumes from it must fill a new one. Set store_buffer_in_checkpoints to True, or to False to agree."
+            )
+        return size_bytes <= _STORED_UNASKED_BYTES
 
     def _load_more(self, folder: Path, counters: Mapping[str, Any]) -> None:
         """A buffer that is too empty is filled again first, or the networks would overfit its few transitions."""

@@ -16,7 +16,7 @@ import torch
 
 import skate
 from skate import tune
-from skate.rl import _checkpoint, _files, _seeds, _tensorboard
+from skate.rl import _checkpoint, _evaluation, _files, _seeds, _tensorboard
 from skate.rl._environments import find_env
 from skate.rl._hooks import Hooks
 from skate.rl._learner import Learner, Update
@@ -26,7 +26,7 @@ from skate.rl._policy import Policy
 from skate.rl._runner import Batch, Sample
 from skate.rl._runner_group import RemoteRunnerGroup, RunnerGroup
 from skate.rl._seeds import Purpose
-from skate.rl._spaces import is_alike
+from skate.rl._spaces import is_alike, refuse_action_mask
 from skate.rl._tally import SampleTally, UpdateTally, old_keys
 from skate.rl.algorithms.algorithm_config import AlgorithmConfig
 from skate.rl.core import DEFAULT_MODULE_ID
@@ -137,6 +137,7 @@ class Algorithm(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         config, began = self.config, time.perf_counter()
+        refuse_action_mask(*self._spaces)  # here, so that a policy that was saved can still be loaded and used
         with self._working(), self._timing("training_iteration"):
             while True:
                 self.training_step()
@@ -205,7 +206,7 @@ class Algorithm(tune.Trainable):
             "episodes_this_iter": env_runners["num_episodes"],
         }
         if self.config.evaluation_interval:  # Tune wants its metric in every result
-            result["evaluation"] = self._last_evaluation or _evaluation_result(SampleTally(1))
+            result["evaluation"] = self._last_evaluation or _evaluation_result(SampleTally(1).report())
         return result
 
     @contextlib.contextmanager
@@ -261,20 +262,13 @@ class Algorithm(tune.Trainable):
 
     def evaluate(self) -> dict[str, Any]:
         """Play new episodes in environments of their own, by default without exploring."""
-        config = self.config
         with self._working():
             self._call_hook("on_evaluate_start")
-            group, tally = self.eval_env_runner_group, SampleTally(1)
+            group = self.eval_env_runner_group
             group.publish(self._module)
-            tally.add(group.evaluate(config.evaluation_duration))
+            env_runners = _evaluation.evaluate(group, self.config._for_evaluation())
         self._tell_of_replacements(group)
-        done = tally.steps if config.evaluation_duration_unit == "timesteps" else tally.lifetime_episodes
-        if done < config.evaluation_duration:
-            logger.warning(
-                f"Evaluation covered {done} of {config.evaluation_duration} {config.evaluation_duration_unit} within "
-                f"evaluation_sample_timeout_s={config.evaluation_sample_timeout_s}. Raise that, or shorten episodes."
-            )
-        result = self._last_evaluation = _evaluation_result(tally)
+        result = self._last_evaluation = _evaluation_result(env_runners)
         self._call_hook("on_evaluate_end", evaluation_metrics=result)
         return result | {"evaluation": result}
 
@@ -392,6 +386,5 @@ def _capped(config: Mapping[str, Any]) -> dict[str, float]:
     return {name: 1.0 for name, value in values.items() if isinstance(value, float) and value > 1}
 
 
-def _evaluation_result(tally: SampleTally) -> dict[str, Any]:
-    env_runners = tally.report()
+def _evaluation_result(env_runners: dict[str, Any]) -> dict[str, Any]:
     return {"env_runners": env_runners, **old_keys(env_runners)}

@@ -46,6 +46,7 @@ C = TypeVar("C", bound="AlgorithmConfig")
 _ENV = Rule("a name, a class or a function", lambda value: isinstance(value, str) or callable(value))
 _PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike))
 _RESOURCES = Rule("a dict of amounts", lambda value: DICT.accepts(value) and all(map(AMOUNT.accepts, value.values())))
+_OF_THE_POLICY = ("normalize_actions", "clip_actions", "observation_filter", "model", "model_config")
 _WRAP = "Wrap the environment instead."
 
 
@@ -202,7 +203,10 @@ class AlgorithmConfig:
             getattr_static(type(self), name).rule.check(name, value)
         self._model()
         self._normalizes_observations()
-        self._for_evaluation()
+        evaluation = self._for_evaluation()
+        for name in _OF_THE_POLICY:
+            if evaluation[name] != self[name]:
+                raise ValueError(f"evaluation_config cannot change {name}, which belongs to the policy. Leave it out.")
         self._check_exploration(dict(self.exploration_config))
         if self.num_learners and self.num_gpus:
             raise ValueError("num_gpus is for a learner in this process. With num_learners, set num_gpus_per_learner.")

@@ -16,7 +16,7 @@ from torch import nn
 
 from skate.rl import _files, _registry
 from skate.rl._actions import Actions
-from skate.rl._blueprint import MODULE_FILE, Blueprint
+from skate.rl._blueprint import Blueprint
 from skate.rl._networks import Builder
 from skate.rl._observations import Features, Layout
 from skate.rl._quick_policy import Act
@@ -62,7 +62,7 @@ class RLModule(nn.Module):  # type: ignore[misc]
 
     @property
     def device(self) -> torch.device:
-        return self._buffers["_anchor"].device
+        return self._anchor.device
 
     def distribution(self, outputs: torch.Tensor) -> Any:
         return self.actions.distribution(outputs)
@@ -143,7 +143,7 @@ class RLModule(nn.Module):  # type: ignore[misc]
     def restore_from_path(self, path: _files.Source) -> None:
         with _files.opened(path) as folder:
             folder = _module_folder(folder)
-            _files.read_json(folder / MODULE_FILE)
+            self.blueprint.check_fits(folder)
             self.set_state(_files.read_tensors(folder / _WEIGHTS_FILE))
 
     @staticmethod
@@ -162,7 +162,9 @@ class RLModule(nn.Module):  # type: ignore[misc]
         example = self.layout.nest(lambda part: torch.from_numpy(np.zeros((2, *part.space.shape), part.space.dtype)))
         batch = torch.export.Dim("batch")
         shapes = self.layout.nest(lambda part: {0: batch})
-        program = torch.export.export(_Greedy(on_cpu.requires_grad_(False)), (example,), dynamic_shapes=(shapes,))
+        program = torch.export.export(
+            _Greedy(on_cpu.requires_grad_(False)), (example,), dynamic_shapes=(shapes,), strict=False
+        )
         torch.export.save(program, path)
         return os.fspath(path)
 
