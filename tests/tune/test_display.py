@@ -149,6 +149,7 @@ def test_the_page_draws_sorts_and_keeps_text_as_text(sweep, folder, tmp_path):
     dom = in_browser(page.as_uri(), tmp_path)
     seen = json.loads(re.search(r"<body>(.*?)\s*</body>", dom, re.DOTALL)[1])
     rising = "1 1 2 2 3 3 10 10"
-    assert seen.pop("orders") == [f"{rising} nan nan"] * 2 + [" ".join([*rising.split()[::-1], "nan nan"])]
+    by_rank = "1 1 2 2 10 10 nan 3 nan 3"  # those with 3 failed
+    assert seen.pop("orders") == [by_rank, f"{rising} nan nan", " ".join([*rising.split()[::-1], "nan nan"])]
     assert seen.pop("titles")[-1].startswith("(/script)(img src=x")
     assert seen == {"charts": [True] * 4, "markup": 0, "requests": 0}

@@ -35,6 +35,16 @@ class TestOnOneCluster:
         assert [(each.metrics["total"], each.checkpoint.to_dict()["step"]) for each in grid] == [(60, 2), (20, 0)]
         until(lambda: skate.available_resources().get("CPU") == 2)
 
+    def test_a_tuned_trainers_retention_follows_the_sweep(self, tmp_path):
+        def dip():
+            for loss in (3, 1, 2, 4):
+                train.report({"loss": loss}, train.Checkpoint.from_dict({}))
+
+        run = train.RunConfig(storage_path=tmp_path, verbose=0, checkpoint_config=train.CheckpointConfig(1, "loss"))
+        goal = tune.TuneConfig(metric="loss", mode="min")
+        (result,) = tune.Tuner(TorchTrainer(dip, run_config=run), tune_config=goal).fit()
+        assert [metrics["loss"] for _, metrics in result.best_checkpoints] == [1, 4], result.error
+
     def test_trainers_inside_trials_that_hold_every_cpu_do_not_deadlock(self, fit, tmp_path):
         def trainable(config):
             run = train.RunConfig(storage_path=tmp_path, callbacks=[TuneReportCallback()], verbose=0)

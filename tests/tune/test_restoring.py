@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import os
 import random
 import shutil
 import sqlite3
@@ -19,14 +20,15 @@ import pyarrow.fs
 import pytest
 
 import skate
-from skate import tune
+from skate import train, tune
+from skate.train import _lease
 from skate.tune import _memory, _mirror
 from skate.tune._database import Database
 from skate.tune.schedulers import ASHAScheduler, HyperBandScheduler, MedianStoppingRule, PopulationBasedTraining
 from skate.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher
 from skate.tune.search.hyperopt import HyperOptSearch
 from skate.tune.search.optuna import OptunaSearch
-from skate.tune.stopper import ExperimentPlateauStopper
+from skate.tune.stopper import CombinedStopper, ExperimentPlateauStopper, MaximumIterationStopper
 from support import until
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -148,6 +150,76 @@ def test_any_searcher_keeps_what_it_knew(fit, folder, crashing):
     assert len(completed) == len(set(completed)) >= 6
 
 
+class CountingScheduler(ASHAScheduler):
+    count = 0
+
+    def on_trial_add(self, tune_controller, trial):
+        trial.config["scheduler"] = self.count = self.count + 1
+
+
+class DrawingSearcher(BasicVariantGenerator):
+    """Each config has what it drew for the last, which a replay would draw anew."""
+
+    drawn = None
+
+    def suggest(self, trial_id):
+        earlier, self.drawn = self.drawn, random.random()
+        return super().suggest(trial_id) | {"earlier": earlier, "drawn": self.drawn}
+
+
+class CountingStopper(MaximumIterationStopper):
+    turns = 0
+
+    def stop_all(self):
+        self.turns += 1
+        return False
+
+    def __call__(self, trial_id, result):
+        with open(result["config"]["log"], "a") as log:
+            log.write(f"{self.turns} ")
+        return super().__call__(trial_id, result)
+
+
+class Collector(tune.Callback):
+    seen = ()
+
+    def on_trial_complete(self, trial, **info):
+        self.seen += (trial.trial_id,)
+        Path(trial.path, "seen").write_text(str(len(self.seen)))
+
+
+def test_subclasses_of_what_is_built_in_keep_their_state(fit, folder, tmp_path):
+    class Crashing(tune.Callback):
+        def on_step_end(self, trials, **info):
+            if sum(trial.is_finished() for trial in trials) == 4 and not (tmp_path / "crashed").exists():
+                (tmp_path / "crashed").touch()
+                raise Crash
+
+    options = {"scheduler": CountingScheduler(), "search_alg": ConcurrencyLimiter(DrawingSearcher(), 1)}
+    options |= {"stop": CombinedStopper(CountingStopper(1)), "callbacks": [Collector(), Tally(), Crashing()]}
+    with pytest.raises(Crash):
+        fit(Sum, SPACE | {"log": str(tmp_path / "log")}, num_samples=7, **options, **GOAL)
+    grid = tune.Tuner.restore(folder, Sum).fit()
+    assert [result.config["scheduler"] for result in grid] == [*range(1, 8)]
+    assert all(one.config["drawn"] == later.config["earlier"] for one, later in itertools.pairwise(grid))
+    turns = list(map(int, (tmp_path / "log").read_text().split()))
+    assert turns == sorted(set(turns)) and len(turns) == 7
+    assert [Path(grid[-1].path, name).read_text() for name in ("seen", "number")] == ["7", "7"]
+
+
+@pytest.mark.parametrize("after", range(5, 8))
+def test_a_crash_never_pairs_a_replaced_checkpoint_with_older_metrics(fit, folder, crashing, after):
+    def trainable(config):
+        for step in range(9):
+            train.report({"step": step}, tune.Checkpoint.from_dict({"step": step}), "latest")
+
+    with crashing(after):
+        fit(trainable)
+    (result,) = tune.Tuner.restore(folder, trainable, resume_unfinished=False).fit()
+    assert result.checkpoint.to_dict()["step"] == result.metrics["step"] < 8
+    assert not list(Path(result.path).glob(".replaced-*"))
+
+
 def test_a_crash_at_the_very_start_leaves_an_experiment_or_none(fit, folder, crashing):
     for after in range(3):
         with crashing(after):
@@ -197,6 +269,7 @@ def test_unfinished_trials_can_be_left_as_they_are(fit, folder, crashing):
         fit(Sum, SPACE, num_samples=3, stop={"training_iteration": 20})
     grid = tune.Tuner.restore(folder, Sum, resume_unfinished=False).fit()
     assert [result.metrics["training_iteration"] < 20 for result in grid] == [True, True, False]
+    assert [result.end_reason for result in grid] == ["interrupted", "interrupted", "stop"]
 
 
 def test_run_resumes_by_name(tmp_path, crashing):
@@ -209,6 +282,12 @@ def test_run_resumes_by_name(tmp_path, crashing):
     trials = tune.run(Sum, resume="AUTO+ERRORED", num_samples=4, **options).trials
     assert [trial.config for trial in trials[:2]] == before
     assert [trial.last_result["training_iteration"] for trial in trials] == [5] * 4
+    assert all(trial.checkpoint.to_dict() == {"total": trial.last_result["score"]} for trial in trials)
+    longer = tune.run(Sum, resume=True, num_samples=5, **options | {"stop": {"training_iteration": 6}})
+    assert longer.trials[-1].last_result["training_iteration"] == 6
+    tune.run(Sum, **options, **GOAL)
+    with pytest.raises(ValueError, match=r"are \{'score': 'max'\}, so it cannot go on with \{'score': 'min'\}"):
+        tune.run(Sum, resume=True, metric="score", mode="min", **options)
 
 
 def test_the_time_budget_counts_every_run(fit, folder):
@@ -354,9 +433,14 @@ def no_last_upload(monkeypatch):
             mirror._ended.set()
             mirror._thread.join()
 
+        def leave_lease(lease, *exception):
+            lease._ended.set()
+            holder = lease._holder() | {"pid": 2**22 + 1}  # above any that Linux gives
+            lease._folder.write(_lease.LEASE_FILE, json.dumps(holder).encode())
+
         with monkeypatch.context() as patch, pytest.raises(Crash):
             patch.setattr(_mirror.Mirror, "finish", finish)
-            patch.setattr(_mirror.Lease, "__exit__", lambda lease, *exception: lease._ended.set())
+            patch.setattr(_lease.Lease, "__exit__", leave_lease)
             yield
 
     return killed
@@ -374,6 +458,29 @@ def check_whole(grid, far):
         assert result.checkpoint.to_dict() == {"total": pytest.approx(3 * result.config["x"])}
         assert json.loads((stored / "params.json").read_text()) == result.config
     assert not list(far.folder.glob(".d*")) and len(far.finished()) == 6
+
+
+def test_an_experiment_can_be_restored_after_its_name_was_used_again(fit, folder, crashing, caplog):
+    with crashing(12):
+        fit(Sum, SPACE, num_samples=6, stop={"training_iteration": 3})
+    fit(lambda config: 1)
+    (first,) = folder.glob("experiment-*.db")
+    assert repr(str(first)) in caplog.text and tune.Tuner.can_restore(first)
+    with pytest.raises(ValueError, match=f"earlier experiment of this name: {first}"):
+        tune.Tuner.restore(folder, Sum)
+    assert tune.Tuner.restore(first, Sum).fit().num_terminated == 6
+    assert [len(tune.Tuner.restore(first, Sum).get_results()), len(tune.ExperimentAnalysis(folder).trials)] == [6, 1]
+
+
+def test_so_can_one_in_far_storage(fit, far, no_last_upload):
+    with no_last_upload():
+        far.start(fit, callbacks=[During(crash)])
+    far.start(fit)
+    (first,) = far.folder.glob("experiment-*.db")
+    path = f"{far.restore.args[0]}/{first.name}"
+    check_whole(tune.Tuner.restore(path, Sum, **far.restore.keywords).fit(), far)
+    stored = tune.Tuner.restore(path, Sum, **far.restore.keywords).get_results()
+    assert stored.num_terminated == 6 and not {each.metrics["trial_id"] for each in stored} & far.finished().keys()
 
 
 def test_far_storage_gets_only_whole_snapshots(fit, far, tmp_path):
@@ -405,9 +512,11 @@ def test_a_lost_machine_costs_what_was_not_uploaded(fit, far, own_temp, no_last_
         far.start(fit, sync_period=0, callbacks=[During(lambda: until(lambda: len(far.finished()) >= 3) and crash())])
     finished = far.finished()
     own_temp()
-    with pytest.raises(tune.TuneError, match=r"Another driver, on .* try again in \d+ s"):
+    holder = json.loads((lease := far.folder / _lease.LEASE_FILE).read_text())
+    lease.write_text(json.dumps(holder | {"pid": os.getpid()}))
+    with pytest.raises(tune.TuneError, match=r"Another driver, on .* is running the experiment"):
         far.restore().fit()
-    monkeypatch.setattr(_mirror, "LEASE_S", 0)
+    monkeypatch.setattr(_lease, "LEASE_S", 0)
     check_whole(far.restore().fit(), far)
     assert finished.items() <= far.finished().items()
 

@@ -273,7 +273,59 @@ def test_pbt_beats_its_own_fixed_population(in_process, fit, seed, synch):
     assert distance_left(scheduler=scheduler) < distance_left() / 2
 
 
+def widen(config):
+    step = tune.get_checkpoint().to_dict()["step"] if tune.get_checkpoint() else 0
+    while step < config["steps"]:
+        step += 1
+        made_by = {"step": step, "width": config["width"], "x": config["x"]}
+        saved = None if step % config["every"] else tune.Checkpoint.from_dict(made_by)
+        tune.report(made_by | {"score": config["width"] / step}, checkpoint=saved)
+
+
+@pytest.mark.parametrize(("steps", "every", "synch"), [(2, 1, True), (2, 1, False), (4, 1, True), (3, 2, True)])
+@pytest.mark.parametrize("keep", [None, 1])
+def test_a_results_config_metrics_and_checkpoints_belong_together(in_process, fit, folder, steps, every, synch, keep):
+    space = {"width": tune.grid_search([32, 24, 16, 8]), "steps": steps, "every": every, "shape": (1, 2)}
+    keeping = tune.CheckpointConfig(keep, "score")
+    grid = fit(widen, space, scheduler=pbt(synch=synch), checkpoint_config=keeping, max_concurrent_trials=1, **GOAL)
+    restored = tune.Tuner.restore(folder, widen).fit()
+    assert restored[3].config == grid[3].config
+    for each in grid, restored, tune.ResultGrid(tune.ExperimentAnalysis(folder)):
+        for result, trial in zip(each, each._experiment_analysis.trials, strict=True):
+            made_by = [result.metrics, trial.config, tune.Result.from_path(result.path).config]
+            made_by += [checkpoint.to_dict() for checkpoint, _ in result.best_checkpoints]
+            assert {(one["width"], one["x"]) for one in made_by} == {(result.config["width"], result.config["x"])}
+            if steps % every == 0:
+                assert result.checkpoint.to_dict()["step"] == result.metrics["step"] == steps
+    # The last was cloned. It is its old self if it never trained again, and otherwise offers only what it made since.
+    assert (grid[3].config["width"], grid[3].checkpoint is None) == (8 if steps == 2 else 32, steps == 3)
+
+
+def test_a_clone_that_is_interrupted_is_shown_as_it_was_and_goes_on_as_a_clone(in_process, fit, folder):
+    class Budget(PopulationBasedTraining):
+        def _exploit(self, controller, trial, best):
+            super()._exploit(controller, trial, best)
+            controller.halt("time_budget_s")
+
+    scheduler = Budget("training_iteration", perturbation_interval=2, custom_explore_fn=dict, synch=True)
+    space = {"width": tune.grid_search([32, 8]), "steps": 3, "every": 1, "x": 0}
+    _, cut = fit(widen, space, scheduler=scheduler, checkpoint_config=tune.CheckpointConfig(1), **GOAL)
+    assert (cut.config["width"], cut.checkpoint.to_dict()["width"], cut.end_reason) == (8, 8, "time_budget_s")
+    _, clone = tune.Tuner.restore(folder, widen).fit()
+    assert (clone.config["width"], clone.checkpoint.to_dict()["width"], clone.end_reason) == (32, 32, "finished")
+
+
 # All of them
+
+
+def test_a_scheduler_and_a_stopper_can_be_used_for_a_second_experiment(in_process, fit):
+    options = {
+        "scheduler": ASHAScheduler(max_t=4),
+        "stop": tune.stopper.ExperimentPlateauStopper("score", top=6, std=9),
+    }
+    for mode, values in ("max", [9, 8, 7]), ("max", [3, 2, 1]), ("min", [1, 2, 3]):
+        space = {"x": tune.grid_search(values)}
+        assert lengths(fit(Flat, space, metric="score", mode=mode, max_concurrent_trials=1, **options)) == [4, 1, 1]
 
 
 def test_a_scheduler_of_ones_own_can_pause_and_stop(in_process, fit):

@@ -134,6 +134,46 @@ def test_optuna_starts_from_rewards_that_are_known(tmp_path):
     assert (other.study.best_params, len(other.study.trials)) == ({"x": 0.5}, 2)
 
 
+def test_sweeps_that_share_an_optuna_storage_keep_their_own_goals(tmp_path):
+    def study_after(mode, **options):
+        searcher = OptunaSearch(storage=storage, **options)
+        search(searcher, {"x": tune.uniform(0, 1)}, lambda config: config["x"], 3, mode)
+        return searcher.study.study_name, searcher.study.direction.name, len(searcher.study.trials)
+
+    storage = f"sqlite:///{tmp_path}/studies.db"
+    assert [study_after("min"), study_after("max")] == [("optuna", "MINIMIZE", 3), ("optuna-2", "MAXIMIZE", 3)]
+    assert study_after("min", study_name="optuna") == ("optuna", "MINIMIZE", 6)
+    for mode, options in ("max", {}), ("min", {"metric": "seconds"}):
+        with pytest.raises(ValueError, match=r"has the modes \['min'\] for \['loss'\].*another study_name"):
+            study_after(mode, study_name="optuna", **options)
+
+
+@pytest.mark.parametrize("name", ["optuna", "hyperopt"])
+def test_what_a_searcher_knows_is_not_used_for_another_goal(name, tmp_path):
+    search(searcher := SEARCHERS[name](), space := {"x": tune.uniform(0, 1)}, lambda config: 0.0, 1)
+    search(searcher, space, lambda config: 0.0, 1)
+    with pytest.raises(ValueError, match=r"about mode='min'.*new searcher"):
+        search(searcher, space, lambda config: 0.0, 1, "max")
+    searcher.save(tmp_path / "saved")
+    with pytest.raises(ValueError, match="about metric='loss'"):
+        SEARCHERS[name](metric="gain").restore(tmp_path / "saved")
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("num_samples", [6, -1])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: optuna.samplers.GridSampler({"x": [0.3, 0.5, 0.9], "n": [0, 1]}), optuna.samplers.BruteForceSampler],
+)
+def test_an_exhaustive_sampler_gives_each_point_once(in_process, fit, folder, make, num_samples):
+    searcher, space = OptunaSearch(sampler=make()), {"x": tune.choice([0.3, 0.5, 0.9]), "n": tune.randint(0, 2)}
+    grid = fit(square, space, search_alg=searcher, num_samples=num_samples, **GOAL)
+    points = sorted((result.config["x"], result.config["n"]) for result in grid)
+    assert points == [(x, n) for x in (0.3, 0.5, 0.9) for n in (0, 1)]
+    assert (len(searcher.study.trials), searcher.study.best_params["x"]) == (6, 0.3)
+    assert len(tune.Tuner.restore(folder, square, num_samples=10).fit()) == 6
+
+
 class Countdown(Searcher):
     def __init__(self):
         super().__init__()

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -15,6 +16,7 @@ import pytest
 
 import skate
 from skate import air, train, tune
+from skate.tune import _sweep
 from skate.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
 from support import is_gone, until
 
@@ -161,6 +163,49 @@ def test_a_class_is_saved_reset_and_cleaned_up(fit, tmp_path):
     assert (alone.train()["score"], alone.iteration) == (16, 6)
 
 
+def start_sleeper():
+    return subprocess.Popen(["sleep", "600"]).pid
+
+
+def leave_a_subprocess(config):
+    tune.report({"child": start_sleeper() if config["x"] == 1 else None})
+
+
+class LeavesASubprocess(tune.Trainable):
+    def setup(self, config):
+        self.own = start_sleeper()
+
+    def step(self):
+        return {"child": start_sleeper() if self.config["x"] == 1 else None, "own": self.own}
+
+    def reset_config(self, config):
+        return config["x"] != 4
+
+
+@pytest.mark.parametrize("trainable", [leave_a_subprocess, LeavesASubprocess])
+def test_a_stopped_trials_subprocesses_end_even_if_processes_are_reused(fit, trainable):
+    class Check(tune.Callback):
+        def on_trial_result(self, trials, result, **info):
+            earlier = [trial.last_result.get(name) for trial in trials[:-1] for name in ("child", "own")]
+            until(lambda: all(is_gone(pid) for pid in earlier if pid and pid != result.get("own")))
+
+    options = {"reuse_actors": True, "max_concurrent_trials": 1, "stop": {"training_iteration": 1}}
+    grid = fit(trainable, {"x": tune.grid_search([1, 2, 3, 4])}, callbacks=[Check()], **options)
+    assert not grid.errors and len({result.metrics["pid"] for result in list(grid)[1:]}) == 1
+    assert grid[1].metrics.get("own") == grid[2].metrics.get("own")
+
+
+def test_an_error_in_a_stopped_functions_finally_block_is_logged(fit, caplog):
+    def trainable(config):
+        try:
+            tune.report({"score": 1})
+        finally:
+            raise OSError("could not save the model")
+
+    fit(trainable, stop={"training_iteration": 1})
+    assert "could not save the model" in caplog.text
+
+
 def test_parameters_and_refs_reach_every_trial(fit):
     def trainable(config, data, *, scale):
         return {"score": data.sum() * scale + skate.get(captured) + skate.get(config["ref"])}
@@ -256,15 +301,51 @@ def test_a_stuck_trial_is_stopped_at_its_timeout(fit, caplog):
     options = {"trial_timeout_s": 2, "failure_config": tune.FailureConfig(max_failures=3)}
     slow, quick = fit(stuck, {"x": tune.grid_search([1, 0])}, **options)
     assert isinstance(slow.error, TimeoutError) and "trial_timeout_s=2" in str(slow.error) and quick.error is None
-    assert slow.metrics["score"] == 1
+    assert (slow.metrics["score"], slow.end_reason, quick.end_reason) == (1, "trial_timeout_s", "finished")
     until(lambda: is_gone(slow.metrics["pid"]))
     assert "nhandled" not in caplog.text
 
 
 def test_stuck_trials_are_stopped_at_the_time_budget(fit):
     grid = fit(stuck, {"x": 1}, num_samples=-1, time_budget_s=1)
-    assert len(grid) == grid.num_terminated == 2
+    assert [result.end_reason for result in grid] == ["time_budget_s"] * 2 and grid.num_terminated == 0
     until(lambda: skate.available_resources().get("CPU") == 2)
+
+
+@pytest.mark.parametrize("reason", ["time_budget_s", "fail_fast"])
+def test_a_trial_that_is_cut_short_says_so_and_goes_on_later(fit, folder, tmp_path, monkeypatch, capsys, reason):
+    on_time, reported, logs_ended = _sweep.Sweep.on_time, tmp_path / "reported", []
+    monkeypatch.setattr(_sweep, "_LAST_REPORT_S", 0)
+    monkeypatch.setattr(_sweep.Sweep, "on_time", lambda sweep, now: on_time(sweep, now + 1000 * reported.exists()))
+
+    class Log(tune.logger.LoggerCallback):
+        def log_trial_end(self, trial, failed=False):
+            logs_ended.append(trial.config["x"])
+
+    def trainable(config):
+        if config["x"]:
+            return until(reported.exists) and 1 / 0
+        if tune.get_checkpoint() is None:
+            tune.report({"score": 1}, checkpoint=tune.Checkpoint.from_dict({}))
+            reported.touch()
+            threading.Event().wait()
+        return {"score": 2}
+
+    if reason == "fail_fast":
+        options, space = {"failure_config": tune.FailureConfig(fail_fast=True)}, {"x": tune.grid_search([0, 1])}
+    else:
+        options, space = {"time_budget_s": 1000}, {"x": 0}
+    grid = fit(trainable, space, callbacks=[Log()], verbose=2, **options, **GOAL)
+    cut = grid.get_best_result()
+    assert (cut.end_reason, cut.metrics["done"], cut.error, grid.num_terminated) == (reason, False, None, 0)
+    assert logs_ended.count(0) == 1 and tune.ExperimentAnalysis(folder).trials[0].end_reason == reason
+    log = capsys.readouterr().err
+    assert f"1 pending ({reason}: 1)" in log and f"PENDING ({reason})" in log and "Best score: 1" in log
+    reported.unlink()
+    if reason == "time_budget_s":
+        assert tune.Tuner.restore(folder, trainable).fit()[0].end_reason == reason
+    finished = tune.Tuner.restore(folder, trainable, time_budget_s=9000).fit()[0]
+    assert (finished.end_reason, column(finished, "score")) == ("finished", [1, 2])
 
 
 def test_a_stopped_function_unwinds(fit):

@@ -49,6 +49,8 @@ def report(folder: str, metric: str | None, mode: str | None, top: int, output: 
         order = "lowest" if mode == "min" else "highest"
         click.echo(printable(f"The {len(best)} of {len(analysis.trials):,} trials with the {order} {metric}:"))
         click.echo(Table.of(best, usual_parameters(best), usual_metrics(best, [metric, *objectives])).text())
+        if failed := sum(trial.error is not None for trial in analysis.trials):
+            click.echo(f"{failed:,} failed, and {'is' if failed == 1 else 'are'} not ranked.")
     else:
         click.echo(printable(analysis._why_none_is_best(metric)))
     try:

@@ -34,6 +34,13 @@ def described(value: Any) -> Any:
     return str(getattr(value, "__qualname__", None) or repr(value)[:_LONGEST_REPR])
 
 
+def with_objects_of(similar: Any, stored: Any) -> Any:
+    """A config as JSON has it, with the real values wherever a similar config has the same."""
+    if type(stored) is dict and type(similar) is dict and described(similar) != stored:
+        return {key: with_objects_of(similar.get(key), item) for key, item in stored.items()}
+    return similar if described(similar) == stored else stored
+
+
 def outline(space: Any) -> dict[str, Any]:
     """What must not change when an experiment is restored. Objects, such as data, go only by their types."""
     return {

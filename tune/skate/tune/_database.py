@@ -12,6 +12,7 @@ from typing import Any
 from skate._common.checks import check_folder_name
 from skate.train._metrics import to_json
 from skate.train._storage import Folder
+from skate.tune import _endings
 from skate.tune.error import TuneError
 from skate.tune.experiment.trial import Row, StoredCheckpoint, Trial
 
@@ -21,8 +22,10 @@ _APPLICATION_ID = int.from_bytes(b"SkTn", "big")
 
 SUGGESTED, CLONED, EDITED = "suggested", "cloned", "edited"
 """The events whose data is a config. The last changes only the config of later reports, and not the trial's own."""
-REPORTED, TERMINATED, FAILED = "reported", "terminated", "failed"
-"""The other events. The data of a report is its metrics."""
+REPORTED = "reported"
+"""Its data is the metrics."""
+TERMINATED, FAILED, INTERRUPTED = "terminated", "failed", "interrupted"
+"""Their data is the trial's `end_reason`, if that is known. The last is also recorded without one when it goes on."""
 
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
@@ -172,8 +175,11 @@ class Database:
                 trial._rows.append(Row(number, data, trial._reported_config_text))
             elif kind in (SUGGESTED, CLONED):
                 trial._config_text = trial._reported_config_text = data
+                trial._cloned_at += (number,) if kind == CLONED else ()
             elif kind == EDITED:
                 trial._reported_config_text = data
+            elif kind in (TERMINATED, FAILED, INTERRUPTED):
+                trial.end_reason = data or (_endings.FAILED if kind == FAILED else None)
         for trial in trials.values():
             trial.config = json.loads(trial._config_text)
             if trial._rows:

@@ -14,6 +14,7 @@ from skate._common.packages import require
 from skate._common.text import printable
 from skate.train._metrics import flatten, score
 from skate.train._storage import Folder
+from skate.tune import _endings
 from skate.tune._panel import Notice
 from skate.tune._plan import Plan
 from skate.tune._sweep import STATUSES, Sweep
@@ -43,7 +44,7 @@ class Display:
         self._failures = 0
         self._notice = Notice(str(folder))
         for trial in sweep.trials:
-            if trial.is_finished():
+            if _has_ended(trial):
                 self._rank(trial)
 
     def __enter__(self) -> Display:
@@ -60,14 +61,14 @@ class Display:
             self._screen.close(self._summary(), self._table())
 
     def hear(self, hook: str, trial: Trial, **details: Any) -> None:
-        if hook in ("on_trial_complete", "on_trial_error"):
+        if hook in ("on_trial_complete", "on_trial_error", "on_trial_interrupt"):
             self._rank(trial)
         if hook in ("on_trial_error", "on_trial_recover"):
             self._log_failure(trial, details.get("error") or trial.error, is_final=hook == "on_trial_error")
         elif self._is_quiet or self._verbose < self._screen.verbosity_of_lines:
             return
-        elif hook == "on_trial_complete":
-            self._screen.line(f"{trial} finished: {self._describe(trial)}")
+        elif hook in ("on_trial_complete", "on_trial_interrupt") and trial.end_reason in _endings.IN_WORDS:
+            self._screen.line(f"{trial} {_endings.IN_WORDS[trial.end_reason]}: {self._describe(trial)}")
         elif hook == "on_trial_clone":
             self._screen.line(f"{trial} goes on from the checkpoint of {details['source']}")
         elif hook == "on_trial_result" and self._verbose >= 3:
@@ -93,11 +94,11 @@ class Display:
 
     def _merit(self, trial: Trial) -> float:
         metric, mode = self._objectives[0]
-        value = score(trial.last_result, metric) if trial.last_result else None
+        value = score(trial.last_result, metric) if trial.error is None else None
         return -math.inf if value is None or math.isinf(value) else value if mode == "max" else -value
 
     def _rank(self, trial: Trial) -> None:
-        """Keep the best that have finished or, without an objective, the latest."""
+        """Keep the best that have ended or, without an objective, the latest."""
         ranked = [trial, *(other for other in self._best if other is not trial)]
         if self._objectives:
             ranked.sort(key=lambda each: (-self._merit(each), each.trial_id))
@@ -107,7 +108,7 @@ class Display:
         layout, sweep = self._layout, self._sweep
         live = [*sweep.get_trials(Trial.RUNNING), *sweep.get_trials(Trial.PAUSED)]
         live = live[: max(layout._most_rows - min(len(self._best), layout._most_rows // 2), 1)]
-        trials = [*live, *(trial for trial in self._best if trial.is_finished())][: layout._most_rows]
+        trials = list(dict.fromkeys([*live, *filter(_has_ended, self._best)]))[: layout._most_rows]
         return Table.of(trials, *self._columns(trials))
 
     def _columns(self, trials: list[Trial]) -> tuple[dict[str, str], dict[str, str]]:
@@ -126,13 +127,25 @@ class Display:
 
     def _summary(self) -> str:
         sweep = self._sweep
-        counts = ", ".join(f"{sweep.count(status):,} {status.lower()}" for status in STATUSES if sweep.count(status))
+        counts = ", ".join(self._count(status) for status in STATUSES if sweep.count(status))
         total = "" if math.isinf(sweep.total) else f" of {sweep.total:,}"
         text = f"[{timedelta(seconds=int(sweep.now))}] {counts or 'No trials'}{total}"
         if self._objectives and self._best and self._merit(best := self._best[0]) > -math.inf:
             metric = self._objectives[0][0]
             text += f". Best {metric}: {cell(score(best.last_result, metric))}, from {best}"
         return printable(text)
+
+    def _count(self, status: str) -> str:
+        reasons = ", ".join(
+            f"{reason}: {count:,}"
+            for (its_status, reason), count in self._sweep.endings.items()
+            if count and its_status == status and _endings.is_notable(reason)
+        )
+        return f"{self._sweep.count(status):,} {status.lower()}" + (f" ({reasons})" if reasons else "")
+
+
+def _has_ended(trial: Trial) -> bool:
+    return trial.is_finished() or trial.end_reason is not None
 
 
 class _Log:

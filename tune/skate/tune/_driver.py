@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import cloudpickle
-
 import skate
 import skate.util
 from skate.exceptions import RayError
+from skate.train._delivery import if_portable
 from skate.train._storage import Folder
-from skate.tune import registry
+from skate.tune import _endings, registry
+from skate.tune._database import FILE
 from skate.tune._display import Display
 from skate.tune._experiment import Experiment, Restoring, opened
 from skate.tune._imports import packages_of
@@ -26,6 +26,7 @@ from skate.tune._processes import Processes
 from skate.tune._workspace import Surroundings, this_process
 from skate.tune.analysis import ExperimentAnalysis
 from skate.tune.experiment.trial import Trial
+from skate.tune.logger import LoggerCallback
 
 logger = logging.getLogger("skate.tune")
 
@@ -33,7 +34,7 @@ _TICK_S = 0.1
 _RESIZE_S = 2.0
 _LAST_CLEANUP_S = 30.0
 _TRIALS_WORTH_PRELOADING = 8
-_FOR_THE_DISPLAY_ALONE = ("on_trial_clone",)
+_FOR_THE_DISPLAY_ALONE = ("on_trial_clone", "on_trial_interrupt")
 
 
 def conduct(subject: Subject, folder: Folder, how: Plan | Restoring) -> ExperimentAnalysis:
@@ -59,6 +60,7 @@ class _Driver:
         self._resized_at = -math.inf
         self._turn = 0
         self._is_interrupted = False
+        self._started: set[Trial] = set()
 
     def _preload(self) -> None:
         """Otherwise the first trials would each import what the node is importing for the later ones."""
@@ -70,11 +72,13 @@ class _Driver:
         options, folder = self._plan.options, self._records.folder
         return Surroundings(
             self._records.inbox,
-            folder if _pickles(folder) else None,
+            if_portable(folder),
             this_process(),
             options.chdir_to_trial_dir,
             options.log_files,
-            options.checkpoints.checkpoint_frequency,
+            options.checkpoints,
+            options.sync,
+            self._plan.compared_metrics(),
             dict(registry._environments),
         )
 
@@ -105,7 +109,8 @@ class _Driver:
     def _location(self) -> str:
         folder = self._records.folder
         scheme = None if folder.is_local else {"s3": "s3", "gcs": "gs"}.get(folder.filesystem.type_name)
-        return f"{scheme}://{folder.path}" if scheme else folder.path
+        path = folder.path if (file := self._records.home.database_path.name) == FILE else (folder / file).path
+        return f"{scheme}://{path}" if scheme else path
 
     def _loop(self) -> None:
         sweep = self._sweep
@@ -130,16 +135,28 @@ class _Driver:
             self._resized_at = now
             self._room.resize([node["Resources"] for node in skate.nodes() if node["Alive"]])
         if self._is_interrupted:
-            self._sweep.halt(Trial.PENDING)
+            self._sweep.halt(_endings.INTERRUPTED)
         self._sweep.on_time(now - self._began)
 
     def _pass_on_notices(self) -> None:
         notices, self._sweep.notices = self._sweep.notices, []
         for hook, details in notices:
             self._display.hear(hook, **details)
+            if hook == "on_trial_start":
+                self._started.add(details["trial"])
+            elif hook == "on_trial_interrupt" and details["trial"] in self._started:
+                self._close_logs(details["trial"])
             if hook not in _FOR_THE_DISPLAY_ALONE:
                 details.pop("error", None)
                 self._call(hook, iteration=self._turn, trials=self._sweep.trials, **details)
+        if notices and self._plan.callbacks:
+            self._records.commit_callbacks()
+
+    def _close_logs(self, trial: Trial) -> None:
+        """A trial that is cut short has not completed, but nothing more will be logged of it."""
+        for callback in self._plan.callbacks:
+            if isinstance(callback, LoggerCallback):
+                callback.log_trial_end(trial, failed=False)
 
     def _call(self, hook: str, **arguments: Any) -> None:
         for callback in self._plan.callbacks:
@@ -161,11 +178,3 @@ class _Driver:
             yield
         finally:
             signal.signal(signal.SIGINT, earlier)
-
-
-def _pickles(value: Any) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:
-        return False
-    return True

@@ -8,15 +8,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from skate.train._retention import settle_order, settle_stored_order
 from skate.train._storage import Folder
-from skate.tune._database import Database
-from skate.tune._home import Home, check_holds_experiment
+from skate.tune._database import FILE, Database
+from skate.tune._home import Home, check_holds_experiment, earlier_experiments
 from skate.tune._memory import Memory
 from skate.tune._naming import TrialMaker
 from skate.tune._plan import Plan, Subject
 from skate.tune._records import Records
 from skate.tune._resources import Room
 from skate.tune._sweep import Sweep
+
+_HAS_ORDER = "score_order_is_settled"
+"""This setting says that a `checkpoint_score_order` of "max" was meant. Without it, that may be only the default."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Restoring:
     """Fields of the stored `Plan` to replace."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Likewise for its `Options`."""
+    modes: Mapping[str, str] = field(default_factory=dict)
+    """The mode that the caller has for each metric, if it states them again."""
+    file: str = FILE
+    """The database, which has another name once a later experiment has been started in its folder."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +53,15 @@ def opened(subject: Subject, folder: Folder, how: Plan | Restoring) -> Iterator[
     if isinstance(how, Plan):
         how.introduce()
     else:
-        check_holds_experiment(folder)
+        check_holds_experiment(folder, how.file)
     with contextlib.ExitStack() as held:
-        home = held.enter_context(contextlib.closing(Home(folder)))
+        home = held.enter_context(contextlib.closing(Home(folder, FILE if isinstance(how, Plan) else how.file)))
         if isinstance(how, Plan):
             memory = _create(home, subject, how)
         database = held.enter_context(contextlib.closing(Database.open(home.database_path, to_write=True)))
         settings = database.settings()
         if isinstance(how, Restoring):
-            memory = _recall(database, subject, how)
+            memory = _recall(database, folder, subject, how)
         plan = memory.plan
         records = Records(home, database, memory)
         held.callback(records.inbox.close)
@@ -78,21 +86,31 @@ def _create(home: Home, subject: Subject, plan: Plan) -> Memory:
     with home.draft() as draft, contextlib.closing(Database.create(draft)) as database:
         memory = Memory.begin(plan, database)
         identity = {"id": uuid.uuid4().hex, "run": uuid.uuid4().hex, "trainable": subject.name}
-        database.put_settings(identity | {"objectives": plan.objectives(), "elapsed_s": 0})
+        database.put_settings(identity | {"objectives": plan.objectives(), "elapsed_s": 0, _HAS_ORDER: True})
         database.commit()
     return memory
 
 
-def _recall(database: Database, subject: Subject, how: Restoring) -> Memory:
-    check_same_trainable(database, subject)
+def _recall(database: Database, folder: Folder, subject: Subject, how: Restoring) -> Memory:
+    check_same_trainable(database, folder, subject)
     memory = Memory.recall(database, how.parts)
-    memory.plan.options = replace(memory.plan.options, **how.options)
-    database.put_settings({"options": asdict(memory.plan.options)})
+    modes = memory.plan.modes()
+    if modes and not how.modes.items() <= modes.items():
+        raise ValueError(
+            f"This experiment's metrics and modes are {modes}, so it cannot go on with {dict(how.modes)}. "
+            "Give the same, or start an experiment under another name."
+        )
+    options = memory.plan.options = replace(memory.plan.options, **how.options)
+    is_meant = "checkpoints" in how.options or _HAS_ORDER in database.settings()
+    options.checkpoints = (settle_order if is_meant else settle_stored_order)(options.checkpoints, modes)
+    database.put_settings({"options": asdict(options), _HAS_ORDER: True})
     return memory
 
 
-def check_same_trainable(database: Database, subject: Subject) -> None:
+def check_same_trainable(database: Database, folder: Folder, subject: Subject) -> None:
     if (name := database.settings()["trainable"]) != subject.name:
+        earlier = ", ".join((folder / each).path for each in earlier_experiments(folder)[-10:])
+        others = f", or the path of an earlier experiment of this name: {earlier}" if earlier else ""
         raise ValueError(
-            f"This experiment tunes {name}, and cannot go on with {subject.name}. Pass the same trainable."
+            f"This experiment tunes {name}, and cannot go on with {subject.name}. Pass the same trainable{others}."
         )

@@ -53,6 +53,8 @@ class FunctionSession(_session.Session):
         self._is_dismissed = True
         self._may_go_on.put(False)
         self._thread.join()
+        if not self._steps.empty() and isinstance(error := self._steps.get(), Exception):
+            raise error  # from one of its `finally` blocks
 
     # On the function's threads
 
@@ -87,7 +89,9 @@ class FunctionSession(_session.Session):
     def _last_step(self, returned: Any) -> Step:
         if returned is None or (isinstance(returned, Mapping) and not returned):
             return Step(None, self._attached, is_last=True)
-        return self._step(as_metrics(returned), self._attached, is_last=True)
+        metrics = as_metrics(returned)
+        self._workspace.check_scores(metrics, has_checkpoint=self._attached is not None)
+        return self._step(metrics, self._attached, is_last=True)
 
     def _step(self, metrics: dict[str, Any], saved: Saved | None, *, is_last: bool = False) -> Step:
         result = self._progress.stamp(metrics, time.perf_counter() - self._began)
@@ -96,6 +100,7 @@ class FunctionSession(_session.Session):
     def report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None, checkpoint_dir_name: str | None) -> None:
         with self._one_at_a_time:
             if not self._is_dismissed:
+                self._workspace.check_scores(metrics, has_checkpoint=(checkpoint or self._attached) is not None)
                 saved = self._attached if checkpoint is None else self._workspace.send(checkpoint, checkpoint_dir_name)
                 self._attached = None
                 self._steps.put(self._step(metrics, saved))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import tempfile
 import time
@@ -14,15 +15,19 @@ from typing import Any
 
 from skate._common.locks import sole_writer
 from skate.train import SyncConfig
+from skate.train._lease import Lease
 from skate.train._storage import Folder
 from skate.tune._database import FILE, Database
-from skate.tune._mirror import Lease, Mirror, upload_snapshot
+from skate.tune._mirror import Mirror, upload_snapshot
 from skate.tune.error import TuneError
+
+logger = logging.getLogger("skate.tune")
 
 _NETWORK_FILE_SYSTEMS = frozenset(
     "9p afs beegfs ceph cifs fuse glusterfs gpfs lustre nfs nfs4 panfs smb3 smbfs virtiofs wekafs".split()  # noqa: SIM905
 )
 _COMPANIONS = ("", "-wal", "-shm", "-journal")
+_EARLIER = "experiment-"
 
 
 class Home:
@@ -32,29 +37,30 @@ class Home:
     `Mirror` copies from. That folder outlives a crash, and is then newer than the storage.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, file: str) -> None:
         self.folder = folder.make()
         self.is_mirrored = is_far(folder)
         self._live = _live_folder(folder) if self.is_mirrored else Path(folder.path)
-        self.database_path = self._live / FILE
-        self.trial_files = folder if folder.is_local else Folder(str(self._live / "trials"))
+        self.database_path = self._live / file
+        self._live_trials = Folder(str(self._live / ("trials" if file == FILE else f"trials-{file}")))
+        self.trial_files = folder if folder.is_local else self._live_trials
         self.continues_here = False
         """Whether the database is one that a driver left on this machine."""
         self._mirror: Mirror | None = None
         with contextlib.ExitStack() as held:
             held.enter_context(_sole_writer(self._live, folder))
             if self.is_mirrored:
-                self._lease = held.enter_context(Lease(folder, self._live))
+                self._lease = held.enter_context(Lease(folder, "experiment", TuneError))
                 self._fetch_unless_newer_here()
             self._held = held.pop_all()
 
     def _fetch_unless_newer_here(self) -> None:
-        with _downloaded(self.folder, FILE, self._live) as fetched:
+        with _downloaded(self.folder, self.database_path.name, self._live) as fetched:
             if fetched.exists() and self.database_path.exists() and _run(fetched) == _run(self.database_path):
                 self.continues_here = True
                 return
             self._delete_database()
-            Folder(str(self._live / "trials")).delete()
+            self._live_trials.delete()
             if fetched.exists():
                 with contextlib.closing(Database.open(fetched)) as database, self.draft() as draft:
                     database.copy_to(draft)
@@ -67,9 +73,14 @@ class Home:
         yield draft
         Folder(str(self._live)).flush(draft.name)
         if self.database_path.exists():
-            name = f"experiment-{time.strftime('%F_%H-%M-%S')}-{uuid.uuid4().hex[:4]}.db"
+            name = f"{_EARLIER}{time.strftime('%F_%H-%M-%S')}-{uuid.uuid4().hex[:4]}.db"
             upload_snapshot(self.database_path, self.folder, name)
             self._delete_database()
+            logger.warning(
+                "There already was an experiment in %s. To read or restore that one, give the path %r.",
+                self.folder,
+                (self.folder / name).path,
+            )
         draft.rename(self.database_path)
 
     def _delete_database(self) -> None:
@@ -105,7 +116,7 @@ class Home:
         with self._held:
             if self._mirror is not None and self._mirror.finish():
                 self._delete_database()
-                Folder(str(self._live / "trials")).delete()
+                self._live_trials.delete()
 
 
 def is_far(folder: Folder) -> bool:
@@ -122,13 +133,23 @@ def is_far(folder: Folder) -> bool:
 @contextlib.contextmanager
 def reading(location: str | os.PathLike[str], filesystem: Any = None) -> Iterator[tuple[Folder, Database]]:
     """Open an experiment, named by its folder or by one of its database files, without disturbing its driver."""
-    folder, name = Folder.at(location, filesystem), FILE
-    if folder.name.endswith(".db") and not folder.exists(FILE):
-        folder, name = folder.parent, folder.name
+    folder, name = locate(location, filesystem)
     check_holds_experiment(folder, name)
     with contextlib.ExitStack() as held:
         path = held.enter_context(_downloaded(folder, name, None)) if is_far(folder) else Path(folder.path, name)
         yield folder, held.enter_context(contextlib.closing(Database.open(path)))
+
+
+def locate(location: str | os.PathLike[str], filesystem: Any) -> tuple[Folder, str]:
+    """An experiment's folder and the name of its database, given the path of either."""
+    folder = Folder.at(location, filesystem)
+    is_file = folder.name.endswith(".db") and not folder.exists(FILE)
+    return (folder.parent, folder.name) if is_file else (folder, FILE)
+
+
+def earlier_experiments(folder: Folder) -> list[str]:
+    """The databases of those that had this folder before the present one, oldest first."""
+    return [name for name in folder.names() if name.startswith(_EARLIER) and name.endswith(".db")]
 
 
 def check_holds_experiment(folder: Folder, name: str = FILE) -> None:
@@ -169,6 +190,6 @@ def _live_folder(folder: Folder) -> Path:
     return live
 
 
-def _sole_writer(live: Path, folder: Folder) -> contextlib.AbstractContextManager[None]:
+def _sole_writer(live: Path, folder: Folder) -> contextlib.AbstractContextManager[bool]:
     taken = TuneError(f"Another driver is running the experiment in {folder}. Stop it, or give RunConfig another name.")
     return sole_writer(live / ".lock", taken)

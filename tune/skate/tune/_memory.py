@@ -1,13 +1,15 @@
-"""Stores what an experiment's searcher, scheduler and stopper know.
+"""Stores what an experiment's searcher, scheduler, stopper and callbacks know.
 
 Pickling them after every event would cost more as they learn more. So they are pickled now and then, and on restore
-they are told again of the events since. One that could answer differently the second time is pickled at every change.
+they are told again of the events since. One that could answer differently the second time is pickled at every change,
+and so is any class of the user's, which may learn in ways that are not replayed.
 """
 
 from __future__ import annotations
 
 import json
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
@@ -22,9 +24,12 @@ from skate.tune import _database as events
 from skate.tune._configs import Pickler, objects_in, outline
 from skate.tune._database import Database
 from skate.tune._plan import Options, Plan
+from skate.tune.callback import Callback
 from skate.tune.error import TuneError
 from skate.tune.experiment.trial import Trial
-from skate.tune.schedulers.trial_scheduler import Controller
+from skate.tune.schedulers.trial_scheduler import Controller, TrialScheduler
+from skate.tune.search import Searcher
+from skate.tune.stopper import Stopper
 
 logger = logging.getLogger("skate.tune")
 
@@ -34,6 +39,8 @@ _OBJECTS, _CALLBACK_STATES = "objects", "callback_states"
 _MOST_OBJECT_BYTES = 64 * 2**20
 _SHORTEST_PERIOD_S = 2.0
 _PERIOD_PER_COST = 50
+_MOST_EAGER_BYTES = 2**18
+"""Callbacks that hold more, as by collecting every report, are stored only now and then."""
 
 
 class Memory:
@@ -42,6 +49,10 @@ class Memory:
         self._must_store: set[str] = set()
         self._due_at = time.monotonic() + _SHORTEST_PERIOD_S
         self._complained_of: set[str] = set()
+        self._sizes: dict[str, float] = {}
+        self._replays_searcher = plan.search_alg._is_repeatable and _is_built_in(plan.search_alg)
+        self._replays_scheduler = plan.scheduler._is_repeatable and _is_built_in(plan.scheduler)
+        self._replays_stopper = _is_built_in(plan.stop)
 
     @staticmethod
     def begin(plan: Plan, database: Database) -> Memory:
@@ -112,33 +123,53 @@ class Memory:
                 self.plan.stop(trial.trial_id, result)
 
     def searcher_changed(self) -> None:
-        if not self.plan.search_alg._is_repeatable:
+        if not self._replays_searcher:
             self._must_store.add("search_alg")
 
     def scheduler_changed(self) -> None:
-        if not self.plan.scheduler._is_repeatable:
+        if not self._replays_scheduler:
             self._must_store.add("scheduler")
 
     def store(self, database: Database, *, is_last: bool = False) -> None:
         began = time.monotonic()
         is_due = is_last or began >= self._due_at
+        if database.has_changes and not self._replays_stopper:
+            self._must_store.add("stop")
         for name in ("search_alg", "scheduler", "stop") if is_due else self._must_store:
             self._store(database, name, getattr(self.plan, name))
         self._must_store.clear()
         if is_due:
+            self._store_callbacks(database, math.inf)
+            self._due_at = began + max(_SHORTEST_PERIOD_S, _PERIOD_PER_COST * (time.monotonic() - began))
+
+    def callbacks_changed(self, database: Database) -> None:
+        self._store_callbacks(database, _MOST_EAGER_BYTES)
+
+    def _store_callbacks(self, database: Database, most_bytes: float) -> None:
+        """One that has no `get_state` of its own keeps its attributes, for as long as they pickle."""
+        has_states = [type(callback).get_state is not Callback.get_state for callback in self.plan.callbacks]
+        if any(has_states) and self._sizes.get(_CALLBACK_STATES, 0) <= most_bytes:
             states = {key: callback.get_state() for key, callback in _by_class(self.plan).items()}
             self._store(database, _CALLBACK_STATES, states)
-            self._due_at = began + max(_SHORTEST_PERIOD_S, _PERIOD_PER_COST * (time.monotonic() - began))
+        if not all(has_states) and self._sizes.get("callbacks", 0) <= most_bytes:
+            self._store(database, "callbacks", self.plan.callbacks)
 
     def _store(self, database: Database, name: str, value: Any) -> None:
         try:
             data = self.pickler.dumps(value)
         except Exception as error:
-            if name not in self._complained_of:
+            self._sizes[name] = math.inf
+            if name not in self._complained_of and name not in _DISPENSABLE:  # a logger ordinarily holds open files
                 self._complained_of.add(name)
                 logger.warning("The %s no longer pickles, so a restore would use an earlier state: %s", name, error)
         else:
+            self._sizes[name] = len(data)
             database.put_pickle(name, data)
+
+
+def _is_built_in(plug_in: Searcher | TrialScheduler | Stopper) -> bool:
+    parts = () if isinstance(plug_in, TrialScheduler) else plug_in._parts()
+    return type(plug_in).__module__.startswith("skate.") and all(map(_is_built_in, parts))
 
 
 def _events(database: Database, after: int, controller: Controller) -> Iterator[tuple[Trial, str, dict[str, Any]]]:

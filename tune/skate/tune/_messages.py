@@ -6,6 +6,13 @@ from typing import Any, NamedTuple
 
 from skate.train import Checkpoint, TrainContext
 from skate.train._delivery import Parcel
+from skate.tune._artifacts import Shipment, WorkingFolder
+
+
+class Greeting(NamedTuple):
+    sees_storage: bool
+    folder: WorkingFolder | None
+    """Where the trial will run, unless that is its folder in the storage."""
 
 
 class Assignment(NamedTuple):
@@ -16,6 +23,8 @@ class Assignment(NamedTuple):
     counters: dict[str, Any]
     """The iteration and time of that checkpoint."""
     checkpoints_made: int
+    earlier_files: Parcel | list[str]
+    """What to put in its working folder."""
 
 
 class Saved(NamedTuple):
@@ -31,3 +40,4 @@ class Step(NamedTuple):
     is_last: bool = False
     edits: dict[str, Any] | None = None
     """What the function had changed in its config by the time of this report."""
+    files: Shipment | None = None

@@ -1,85 +1,23 @@
-"""Keeps remote storage up to date with the driver's disk, and keeps other machines' drivers out of it."""
+"""Keeps remote storage up to date with the driver's disk."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
-import os
 import tempfile
 import threading
-import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from skate.train import SyncConfig
+from skate.train._lease import Lease
 from skate.train._storage import Folder
 from skate.tune._database import FILE, Database
 from skate.tune.error import TuneError
 
 logger = logging.getLogger("skate.tune")
 
-LEASE_FILE = ".driver.json"
-LEASE_S = 60.0
-_RENEWAL_S = 10.0
 _SHORTEST_PERIOD_S = 0.05
-
-
-class Lease:
-    """A file that names the driver, and is renewed. A driver that finds another's name there has lost, and stops."""
-
-    def __init__(self, folder: Folder, live: Path) -> None:
-        self._folder, self._own_token = folder, live / "token"
-        self._token = uuid.uuid4().hex
-        self._is_lost = False
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="skate-tune-lease", daemon=True)
-
-    def __enter__(self) -> Lease:
-        # The caller has this machine's lock, so a token that was left on this machine is a dead driver's.
-        dead = self._own_token.read_text() if self._own_token.exists() else None
-        holder = self._holder()
-        if holder and holder["token"] != dead and (age_s := time.time() - float(holder["time"])) < LEASE_S:
-            raise TuneError(
-                f"Another driver, on {holder['host']}, was running the experiment in {self._folder} {age_s:.0f} s ago. "
-                f"Stop it, or give RunConfig another name. If it has died, try again in {LEASE_S - age_s:.0f} s."
-            )
-        self._token = dead or self._token
-        self._own_token.write_text(self._token)
-        self._write()
-        self.verify()
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._ended.set()
-        self._thread.join(_RENEWAL_S)
-        with contextlib.suppress(OSError, TuneError):
-            self.verify()
-            self._folder.delete_file(LEASE_FILE)
-
-    def verify(self) -> None:
-        """Look at the storage."""
-        self._is_lost |= (holder := self._holder()) is not None and holder["token"] != self._token
-        self.check()
-
-    def check(self) -> None:
-        if self._is_lost:
-            raise TuneError(f"Another driver has taken over the experiment in {self._folder}, so this one has stopped.")
-
-    def _holder(self) -> dict[str, str] | None:
-        return json.loads(self._folder.read(LEASE_FILE)) if self._folder.exists(LEASE_FILE) else None
-
-    def _write(self) -> None:
-        holder = {"format_version": 1, "token": self._token, "host": os.uname().nodename, "time": time.time()}
-        self._folder.write(LEASE_FILE, json.dumps(holder).encode())
-
-    def _keep(self) -> None:
-        while not (self._ended.wait(_RENEWAL_S) or self._is_lost):
-            with contextlib.suppress(OSError, TuneError):  # the mirror reports storage that cannot be reached
-                self.verify()
-                self._write()
 
 
 class Mirror:
@@ -92,9 +30,9 @@ class Mirror:
         self._changed = set() if trial_files == folder else set(trial_files.names())
         self._doomed: list[Folder | None] = []
         self._commits, self._uploaded = 0, -1
-        if folder.exists(f"{FILE}-wal"):
-            upload_snapshot(database, folder, FILE)
-            folder.delete_file(f"{FILE}-wal")
+        if folder.exists(f"{database.name}-wal"):
+            upload_snapshot(database, folder, database.name)
+            folder.delete_file(f"{database.name}-wal")
         self._upload()
         self._thread = threading.Thread(target=self._keep_up, name="skate-tune-mirror", daemon=True)
         self._thread.start()
@@ -147,7 +85,7 @@ class Mirror:
             self._lease.verify()
             self._upload_trial_files()
             self._lease.verify()
-            self._folder.write(FILE, snapshot.read_chunks(FILE))
+            self._folder.write(self._database.name, snapshot.read_chunks(FILE))
         for position in range(doomed):
             with self._deleting:
                 if (folder := self._doomed[position]) is not None:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from skate._common.checks import check_type
+from skate._common.checks import check_type, listed
 from skate.train import Checkpoint, CheckpointConfig, FailureConfig, RunConfig, ScalingConfig, SyncConfig
+from skate.train._retention import settle_order
 from skate.tune import schedulers
+from skate.tune._goals import check_mode_carries_over
 from skate.tune._progress import ANONYMOUS_METRIC
 from skate.tune._resources import as_request, for_workers
 from skate.tune._wrappers import is_class, name_of, resources_of
@@ -134,6 +136,10 @@ class Plan:
     def introduce(self) -> None:
         """Tell a new experiment's searcher and scheduler what it is about."""
         options, searcher = self.options, self.search_alg
+        for plug_in in searcher, self.scheduler:
+            metric, mode = plug_in.metric, searcher.mode if plug_in is searcher else self.scheduler._mode
+            if isinstance(metric, str) and not mode and options.metric and options.mode:
+                check_mode_carries_over(options.mode, options.metric, metric, f"Give {type(plug_in).__name__} a mode.")
         takes_space = searcher.set_search_properties(options.metric, options.mode, self.param_space)
         if not takes_space:
             refuse_grids(self.param_space, type(searcher).__name__)
@@ -142,21 +148,38 @@ class Plan:
                     f"param_space has search spaces, but this {type(searcher).__name__} has a space of its own or "
                     "cannot read them. Keep only constants in param_space, or leave the searcher's own space out."
                 )
+        self.stop._forget_trials()
+        self.scheduler._forget_trials()
         spec = {"num_samples": options.num_samples}
         takes_spec = len(inspect.signature(self.scheduler.set_search_properties).parameters) > 2
         self.scheduler.set_search_properties(options.metric, options.mode, **spec if takes_spec else {})
+        self.options = replace(options, checkpoints=settle_order(options.checkpoints, self.modes()))
 
     def objectives(self) -> list[tuple[str, str]]:
         """The metrics and modes that the experiment, or else its searcher or scheduler, is after."""
+        return next(iter(self._goals()), [])
+
+    def modes(self) -> dict[str, str]:
+        """The mode of each metric that any of the three is after."""
+        return {metric: mode for goal in reversed(self._goals()) for metric, mode in goal}
+
+    def _goals(self) -> list[list[tuple[str, str]]]:
         searcher, scheduler = self.search_alg, self.scheduler
-        for metric, mode in (
-            (self.options.metric, self.options.mode),
-            (searcher.metric, searcher.mode),
-            (scheduler._metric, scheduler._mode),
-        ):
-            if metric and mode:
-                return list(zip(metric, mode, strict=True)) if isinstance(metric, list) else [(metric, mode)]
-        return []
+        return [
+            list(zip(listed(metric), listed(mode), strict=True))
+            for metric, mode in (
+                (self.options.metric, self.options.mode),
+                (searcher.metric, searcher.mode),
+                (scheduler._metric, scheduler._mode),
+            )
+            if metric and mode
+        ]
+
+    def compared_metrics(self) -> dict[str, str]:
+        """Those that must be numbers, each with the option that names it."""
+        clock = dict.fromkeys(listed(self.scheduler._time_attr), "time_attr")
+        goals = {name: f"The metric of {needer}" for name, needer in self.required_metrics().items()}
+        return dict.fromkeys(self.stop._limited_metrics(), "stop") | clock | goals
 
     def required_metrics(self) -> dict[str, str]:
         """Each with who needs it."""
@@ -173,7 +196,7 @@ class Plan:
         }
 
 
-def make_plan(subject: Subject, param_space: Any, tune: TuneConfig, run: RunConfig, *, saves_at_end: bool) -> Plan:
+def make_plan(subject: Subject, param_space: Any, tune: TuneConfig, run: RunConfig) -> Plan:
     check_callbacks(run.callbacks)
     check_type("progress_reporter", run.progress_reporter, (ProgressReporter, type(None)), "a ProgressReporter")
     if run.worker_runtime_env and subject.trainer is None:
@@ -189,7 +212,7 @@ def make_plan(subject: Subject, param_space: Any, tune: TuneConfig, run: RunConf
         chdir_to_trial_dir=tune.chdir_to_trial_dir and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0",
         verbose=2 if run.verbose is None else int(run.verbose),
         log_files=_log_files(run.log_to_file),
-        checkpoints=_checkpoints(subject, run.checkpoint_config, saves_at_end),
+        checkpoints=_checkpoints(subject, run.checkpoint_config),
         failures=run.failure_config,
         sync=run.sync_config or SyncConfig(sync_period=_SYNC_PERIOD_S),
     )
@@ -225,13 +248,13 @@ def as_space(subject: Subject, given: Any) -> dict[str, Any]:
     return dict(space)
 
 
-def _checkpoints(subject: Subject, config: CheckpointConfig, saves_at_end: bool) -> CheckpointConfig:
+def _checkpoints(subject: Subject, config: CheckpointConfig) -> CheckpointConfig:
     if (config.checkpoint_frequency or config.checkpoint_at_end) and not subject.can_be_saved:
         raise ValueError(
             "checkpoint_frequency and checkpoint_at_end need a Trainable class that has save_checkpoint(). "
             "A function makes its checkpoints with tune.report(metrics, checkpoint=...)."
         )
-    at_end = saves_at_end and subject.can_be_saved if config.checkpoint_at_end is None else config.checkpoint_at_end
+    at_end = subject.can_be_saved if config.checkpoint_at_end is None else config.checkpoint_at_end
     return replace(config, checkpoint_at_end=at_end)
 
 

@@ -46,7 +46,7 @@ def _data(analysis: ExperimentAnalysis, ranked: list[Trial], metric: str, mode: 
         "trials": [
             {
                 "name": str(trial),
-                "status": trial.status,
+                "status": trial._status_text,
                 "rank": ranks.get(trial),
                 "error": trial.error and str(trial.error).strip().rpartition("\n")[2][:300],
                 "iterations": _cell(trial.last_result.get("training_iteration")),

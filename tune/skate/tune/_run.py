@@ -22,7 +22,7 @@ from skate.tune.logger import Logger, _Loggers
 from skate.tune.tune_config import TuneConfig
 from skate.tune.tuner import folder_for
 
-_WAYS_TO_RESUME: dict[str, dict[str, bool]] = {
+_WAYS_TO_RESUME: dict[str, dict[str, Any]] = {
     "": {},
     "ERRORED": {"resume_errored": True},
     "RESTART_ERRORED": {"restart_errored": True},
@@ -65,7 +65,7 @@ def run(
     keep_checkpoints_num: int | None = None,
     checkpoint_score_attr: str | None = None,
     checkpoint_freq: int = 0,
-    checkpoint_at_end: bool = False,
+    checkpoint_at_end: bool | None = None,
     chdir_to_trial_dir: bool = True,
     local_dir: str | os.PathLike[str] | None = None,
     loggers: Sequence[type[Logger]] | None = None,
@@ -105,7 +105,7 @@ def run(
         progress_reporter=progress_reporter,
         log_to_file=log_to_file,
     )
-    plan = make_plan(subject, config, tune_config, run_config, saves_at_end=False)
+    plan = make_plan(subject, config, tune_config, run_config)
     if resources_per_trial is not None:
         plan.resources_per_trial = (
             resources_per_trial if callable(resources_per_trial) else as_request(resources_per_trial)
@@ -121,19 +121,19 @@ def run(
     return analysis
 
 
-def _checkpoints(keep: int | None, attribute: str | None, frequency: int, at_end: bool) -> dict[str, Any]:
+def _checkpoints(keep: int | None, attribute: str | None, frequency: int, at_end: bool | None) -> dict[str, Any]:
     given = {
-        "num_to_keep": keep,
-        "checkpoint_score_attribute": attribute and attribute.removeprefix("min-"),
-        "checkpoint_score_order": attribute and ("min" if attribute.startswith("min-") else "max"),
-        "checkpoint_frequency": frequency,
+        "num_to_keep": keep or None,
+        "checkpoint_score_attribute": attribute.removeprefix("min-") if attribute else None,
+        "checkpoint_score_order": "min" if attribute and attribute.startswith("min-") else None,
+        "checkpoint_frequency": frequency or None,
         "checkpoint_at_end": at_end,
     }
-    return {name: value for name, value in given.items() if value}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _how(plan: Plan, resume: bool | str | None, exists: bool) -> Plan | Restoring:
-    """A resumed experiment keeps its searcher, scheduler and stopper, and takes the rest from this call."""
+    """A resumed experiment keeps what has learned from its trials, and takes the rest from this call."""
     if not resume:
         return plan
     source, _, way = ("LOCAL" if resume is True else str(resume)).partition("+")
@@ -143,7 +143,8 @@ def _how(plan: Plan, resume: bool | str | None, exists: bool) -> Plan | Restorin
     check_choice("What follows '+' in resume", way, list(_WAYS_TO_RESUME))
     if source == "AUTO" and not exists:
         return plan
-    kept = ("options", "search_alg", "scheduler", "stop", *(() if plan.param_space else ("param_space",)))
+    kept = ["options", "search_alg", "scheduler"]
+    kept += ([] if plan.param_space else ["param_space"]) + ([] if plan.stop._limited_metrics() else ["stop"])
     parts = {name: value for name, value in vars(plan).items() if name not in kept}
     options = {name: value for name, value in vars(plan.options).items() if name not in ("metric", "mode")}
-    return Restoring(parts=parts, options=options, **_WAYS_TO_RESUME[way])
+    return Restoring(parts=parts, options=options, modes=plan.modes(), **_WAYS_TO_RESUME[way])

@@ -10,11 +10,13 @@ import enum
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from skate.train._metrics import flatten
+from skate.tune import _endings as endings
 from skate.tune._messages import Step
 from skate.tune._naming import TrialMaker
 from skate.tune._plan import Plan, Subject
@@ -52,12 +54,18 @@ class Run:
     order: Order = Order.LAUNCH
     fate: str | None = None
     """The status that the trial is to have, as soon as it can be stopped."""
+    reason: str | None = None
+    """Why that status is TERMINATED, if it is."""
     deadline: float = math.inf
     has_begun: bool = False
     has_reported: bool = False
     has_failed: bool = False
     is_saved: bool = True
     wants_saving: bool = False
+
+    def terminate(self, reason: str) -> None:
+        """The first reason stands, unless the trial gets to its end before it can be stopped."""
+        self.fate, self.reason = Trial.TERMINATED, reason if reason == endings.FINISHED else self.reason or reason
 
 
 class Sweep:
@@ -68,7 +76,8 @@ class Sweep:
         self.orders: dict[Run, Order] = {}
         self.notices: list[tuple[str, dict[str, Any]]] = []
         self.raised: BaseException | None = None
-        self.is_halting = False
+        self.halted_by: str | None = None
+        """Why the experiment is ending early, if it is."""
         self._plan, self._subject, self._records, self._maker, self._room = plan, subject, records, maker, room
         self._options, self._scheduler, self._searcher = plan.options, plan.scheduler, plan.search_alg
         self._resources = subject.resources(plan.resources_per_trial)
@@ -78,6 +87,7 @@ class Sweep:
         self._by_status: dict[str, dict[Trial, None]] = {status: {} for status in STATUSES}
         for trial in self.trials:
             self._by_status[trial.status][trial] = None
+        self.endings = Counter((trial.status, trial.end_reason) for trial in self.trials)
         self._runs: dict[Run, None] = {}
         self._running: dict[Trial, Run] = {}
         samples = self._options.num_samples
@@ -97,7 +107,7 @@ class Sweep:
             elif not trial.is_finished():
                 self._records.repair(trial)
                 if not unfinished:
-                    self._finish(trial, Trial.TERMINATED)
+                    self._finish(trial, Trial.TERMINATED, trial.end_reason or endings.INTERRUPTED)
                 elif trial.status == Trial.RUNNING:
                     self._set_status(trial, Trial.PENDING)
 
@@ -105,6 +115,10 @@ class Sweep:
     def is_over(self) -> bool:
         """Ask after `fill`."""
         return not self._runs
+
+    @property
+    def is_halting(self) -> bool:
+        return self.halted_by is not None
 
     @property
     def has_requests_by_config(self) -> bool:
@@ -136,9 +150,9 @@ class Sweep:
 
     def stop_trial(self, trial: Trial) -> None:
         if trial in self._running:
-            self._running[trial].fate = Trial.TERMINATED
+            self._running[trial].terminate(endings.SCHEDULER)
         elif not trial.is_finished():
-            self._finish(trial, Trial.TERMINATED)
+            self._finish(trial, Trial.TERMINATED, endings.SCHEDULER)
 
     def clone_trial(self, trial: Trial, source: Trial, config: dict[str, Any]) -> None:
         self._records.clone(trial, source, config)
@@ -180,6 +194,7 @@ class Sweep:
             self.trials.append(trial)
             self._by_id[trial.trial_id] = trial
             self._by_status[trial.status][trial] = None
+            self.endings[trial.status, None] += 1
             self._scheduler.on_trial_add(self, trial)
             self._records.add_trial(trial)
             self._records.memory.searcher_changed()
@@ -205,7 +220,7 @@ class Sweep:
         """Nothing is running, so nothing could change the scheduler's or the searcher's mind."""
         who = self._scheduler if self.get_live_trials() else self._searcher
         logger.warning("The experiment ends here, because %s has nothing to run.", type(who).__name__)
-        self.halt(Trial.TERMINATED)
+        self.halt(endings.SCHEDULER)
 
     # Events
 
@@ -233,32 +248,37 @@ class Sweep:
         if step.saved is not None:
             run.is_saved = True
             self._notify("on_trial_save", trial)
-            self._notify("on_checkpoint", trial, checkpoint=trial.checkpoint)
+            self._notify("on_checkpoint", trial, checkpoint=trial._latest_of(trial._checkpoints))
         if step.is_last:
-            run.fate = Trial.TERMINATED
+            run.terminate(endings.FINISHED)
         if result is not None:
             self._judge(run, result)
             if run.fate == Trial.TERMINATED and not result["done"]:
                 self._records.amend_last_result(trial, done=True)
         self._go_on(run)
 
-    def on_failed(self, run: Run, error: BaseException, *, may_retry: bool = True) -> None:
+    def on_failed(
+        self, run: Run, error: BaseException, *, may_retry: bool = True, reason: str = endings.FAILED
+    ) -> None:
         trial, failures = run.trial, self._options.failures
         run.has_failed = True
         trial.num_failures += 1
         self._records.add_failure(trial, error)
         self._release(run, Order.KILL if run.order is Order.KILL else Order.END)
+        may_retry &= self.halted_by in (None, *endings.RESUMABLE)
         if may_retry and (failures.max_failures == -1 or trial.num_failures <= failures.max_failures):
             self._notify("on_trial_recover", trial, error=error)
-            self._set_status(trial, Trial.PENDING)
-            if run.fate == Trial.TERMINATED and self.is_halting:
-                self._finish(trial, Trial.TERMINATED)
+            self._set_aside(trial, Trial.PENDING)
             return
         trial.error = error
-        self._finish(trial, Trial.ERROR)
+        self._finish(trial, Trial.ERROR, reason)
         if failures.fail_fast:
             self.raised = self.raised or (error if isinstance(failures.fail_fast, str) else None)
-            self.halt(Trial.PENDING)
+            self.halt(endings.FAIL_FAST)
+
+    def on_storing_files(self, run: Run) -> None:
+        """It has cleaned up, and the rest of its end may be a long upload."""
+        run.deadline = self.now + self._options.sync.sync_timeout
 
     def on_ended(self, run: Run) -> None:
         """Its process is free, or gone."""
@@ -268,36 +288,40 @@ class Sweep:
     def on_time(self, now: float) -> None:
         self.now = now
         budget = self._options.time_budget_s
-        if not self.is_halting and ((budget is not None and now >= budget) or self._plan.stop.stop_all()):
-            self.halt(Trial.TERMINATED)
+        if budget is not None and now >= budget:
+            self.halt(endings.TIME_BUDGET)
+        elif not self.is_halting and self._plan.stop.stop_all():
+            self.halt(endings.STOP_ALL)
         for run in self._runs:
             if now < run.deadline or run.order is Order.KILL:
                 continue
             if run.order is Order.END:
-                logger.warning("%s was still cleaning up after %.0f s, and has been killed.", run.trial, _CLEANUP_S)
+                logger.warning("%s took too long to clean up, and has been killed.", run.trial)
                 self._order(run, Order.KILL)
             elif self.is_halting:
                 self._conclude(run, Order.KILL)
             else:
                 run.order, limit = Order.KILL, self._options.trial_timeout_s
                 error = TimeoutError(f"{run.trial} was stopped after running for trial_timeout_s={limit:g}.")
-                self.on_failed(run, error, may_retry=False)
+                self.on_failed(run, error, may_retry=False, reason=endings.TIMEOUT)
 
-    def halt(self, fate: str) -> None:
-        """End the experiment, with its unfinished trials either terminated, or pending for a restore."""
+    def halt(self, reason: str) -> None:
+        """End the experiment. By the reason, its unfinished trials are terminated, or left for a restore."""
         if self.is_halting:
             return
-        self.is_halting = True
+        self.halted_by = reason
+        for trial in [*self._by_status[Trial.PENDING], *self._by_status[Trial.PAUSED]]:
+            if not trial.is_finished():  # the scheduler may stop some when it hears of another's end
+                self._set_aside(trial, trial.status)
         for run in list(self._running.values()):
-            run.fate = Trial.TERMINATED if Trial.TERMINATED in (fate, run.fate) else run.fate or fate
+            if reason not in endings.RESUMABLE:
+                run.terminate(reason)
+            run.fate = run.fate or Trial.PENDING
             run.deadline = self.now + (_LAST_SAVE_S if run.order is Order.SAVE else _LAST_REPORT_S)
             if not run.has_begun:
                 self._conclude(run, Order.KILL)
             elif self.orders.get(run) is Order.ADVANCE:  # it is still waiting for the answer to its report
                 self._go_on(run)
-        if fate == Trial.TERMINATED:
-            for trial in [*self._by_status[Trial.PENDING], *self._by_status[Trial.PAUSED]]:
-                self.stop_trial(trial)
 
     # Deciding
 
@@ -319,15 +343,18 @@ class Sweep:
         trial, flat = run.trial, flatten(result)
         self._searcher.on_trial_result(trial.trial_id, flat)
         self._searcher_is_waiting = False
-        if self._plan.stop(trial.trial_id, result) or result["done"]:
-            run.fate = Trial.TERMINATED
+        is_stopped = self._plan.stop(trial.trial_id, result)
+        if result["done"]:
+            run.terminate(endings.FINISHED)
+        elif is_stopped:
+            run.terminate(endings.STOP)
         # One that is told of every report again after a restore must be told of every report now.
         if run.fate == Trial.TERMINATED and not self._scheduler._is_repeatable:
             return
         decision = self._scheduler.on_trial_result(self, trial, flat)
         self._records.memory.scheduler_changed()
         if decision == TrialScheduler.STOP:
-            run.fate = Trial.TERMINATED
+            run.terminate(endings.MAX_T if self._scheduler._is_at_max_t(flat) else endings.SCHEDULER)
         elif decision == TrialScheduler.PAUSE:
             run.fate = run.fate if run.fate == Trial.TERMINATED else Trial.PAUSED
         elif decision != TrialScheduler.CONTINUE:
@@ -335,7 +362,9 @@ class Sweep:
 
     def _go_on(self, run: Run) -> None:
         if run.fate == Trial.TERMINATED:
-            wants_saving = bool(self._options.checkpoints.checkpoint_at_end)
+            # Otherwise a clone could end with no checkpoint but the one that it was given.
+            has_only_a_copy = bool(run.trial._cloned_at) and run.trial.checkpoint is None
+            wants_saving = self._options.checkpoints.checkpoint_at_end or has_only_a_copy
         else:
             wants_saving = run.wants_saving or run.fate is not None
         run.wants_saving = False
@@ -352,20 +381,30 @@ class Sweep:
     def _conclude(self, run: Run, order: Order) -> None:
         assert run.fate is not None
         self._release(run, order)
-        if run.fate == Trial.TERMINATED:
-            self._finish(run.trial, run.fate)
+        if run.reason is not None:
+            self._finish(run.trial, Trial.TERMINATED, run.reason)
         else:
-            self._set_status(run.trial, run.fate)
+            self._set_aside(run.trial, run.fate)
+
+    def _set_aside(self, trial: Trial, status: str) -> None:
+        """Leave a trial to go on later, which may be after a restore, or end it if the experiment is over for good."""
+        if self.halted_by is None:
+            self._set_status(trial, status)
+        elif self.halted_by in endings.RESUMABLE:
+            self._set_status(trial, status, self.halted_by)
+            self._notify("on_trial_interrupt", trial)
+        else:
+            self._finish(trial, Trial.TERMINATED, self.halted_by)
 
     def _release(self, run: Run, order: Order) -> None:
         del self._running[run.trial]
         run.deadline = self.now + _CLEANUP_S
         self._order(run, order)
 
-    def _finish(self, trial: Trial, status: str) -> None:
+    def _finish(self, trial: Trial, status: str, reason: str) -> None:
         if status == Trial.TERMINATED and trial.last_result:
             trial.last_result = trial.last_result | {"done": True}
-        self._set_status(trial, status)
+        self._set_status(trial, status, reason)
         if status == Trial.ERROR:
             self._searcher.on_trial_complete(trial.trial_id, result=None, error=True)
             self._scheduler.on_trial_error(self, trial)
@@ -378,11 +417,16 @@ class Sweep:
         self._records.memory.scheduler_changed()
         self._notify("on_trial_error" if status == Trial.ERROR else "on_trial_complete", trial)
 
-    def _set_status(self, trial: Trial, status: str) -> None:
+    def _set_status(self, trial: Trial, status: str, reason: str | None = None) -> None:
         del self._by_status[trial.status][trial]
-        trial.status = status
         self._by_status[status][trial] = None
+        self.endings[trial.status, trial.end_reason] -= 1
+        self.endings[status, reason] += 1
+        is_new_reason = reason != trial.end_reason
+        trial.status, trial.end_reason = status, reason
         self._records.update(trial)
+        if is_new_reason and not trial.is_finished():
+            self._records.update_interruption(trial)
 
     def _order(self, run: Run, order: Order) -> None:
         run.order = self.orders[run] = order

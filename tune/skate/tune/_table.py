@@ -31,9 +31,12 @@ class Table:
         metrics = {"training_iteration": "iter", "time_total_s": "time (s)", **metrics}
         rows = []
         for trial in trials:
-            config, result = flatten(trial.config), flatten(trial.last_result)
+            result = flatten(trial.last_result)
+            config = flatten(trial.last_result["config"] if trial._has_untried_config else trial.config)
             values = [config.get(name, trial.evaluated_params.get(name)) for name in parameters]
-            rows.append([printable(str(trial)), trial.status, *map(cell, values + list(map(result.get, metrics)))])
+            rows.append(
+                [printable(str(trial)), trial._status_text, *map(cell, values + list(map(result.get, metrics)))]
+            )
         return Table(list(map(printable, ["trial", "status", *parameters.values(), *metrics.values()])), rows)
 
     def text(self) -> str:
@@ -54,7 +57,7 @@ class Table:
         for position, heading in enumerate(self.headings):
             table.add_column(text(heading), justify="right" if position > 1 else "left", no_wrap=True)
         for name, status, *values in self.rows:
-            table.add_row(text(name), text(status, style=_COLOURS.get(status, "")), *map(text, values))
+            table.add_row(text(name), text(status, style=_COLOURS.get(status.split()[0], "")), *map(text, values))
         return table
 
 

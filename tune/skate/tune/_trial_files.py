@@ -5,20 +5,19 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+import os
+from collections.abc import Iterable
 from typing import Any
 
 from skate.train import _tensorboard
 from skate.train._metrics import flatten
 from skate.train._result import CONFIG_FILE, ERROR_FILE, HISTORY_FILE
 from skate.train._storage import Folder
+from skate.tune._artifacts import EARLIER_ERRORS_FILE, EVENTS_FILE, TABLE_FILE
 from skate.tune._database import error_text
 from skate.tune._progress import own_metrics
 from skate.tune.experiment.trial import Trial
 
-TABLE_FILE = "progress.csv"
-EVENTS_FILE = "events.out.tfevents.0.skate"
 TAG_PREFIX = "ray/tune/"
 
 
@@ -28,10 +27,13 @@ class TrialFiles:
         self._columns: dict[Trial, list[str]] = {}
         """Of the trials whose files are there to be appended to."""
         self._untidy: set[Trial] = set()
+        self._sizes: dict[Trial, dict[str, int]] = {}
+        """A file of another size has been written by the trial itself, and is left to it."""
         self.changed: set[str] = set()
 
     def write_config(self, trial: Trial) -> None:
-        self._put(trial, CONFIG_FILE, "wb", json.dumps(json.loads(trial._config_text), indent=2).encode())
+        text = trial._rows[-1].config if trial._has_untried_config else trial._config_text
+        self._put(trial, CONFIG_FILE, "wb", json.dumps(json.loads(text), indent=2).encode())
 
     def add_last_row(self, trial: Trial) -> None:
         if (columns := self._columns.get(trial)) is None:
@@ -70,6 +72,7 @@ class TrialFiles:
             self.rewrite(trial)
         if trial.is_finished():
             self._columns.pop(trial, None)
+            self._sizes.pop(trial, None)
 
     def write_error(self, trial: Trial, error: BaseException) -> None:
         text = f"Failure {trial.num_failures}\n{error_text(error)}\n\n"
@@ -79,20 +82,29 @@ class TrialFiles:
         """`error.txt` marks a trial as failed. What it overcame is kept under another name."""
         for folder in {self._root / trial._dirname, trial._folder}:
             if folder.exists(ERROR_FILE):
-                folder.write_in_place("earlier_errors.txt", [folder.read(ERROR_FILE)])
+                folder.write_in_place(EARLIER_ERRORS_FILE, [folder.read(ERROR_FILE)])
                 folder.delete_file(ERROR_FILE)
 
-    def add_logs(self, trial: Trial, logs: Mapping[str, bytes]) -> None:
-        for name, text in logs.items():
-            self._put(trial, name, "ab", text)
+    def folder_to_change(self, trial: Trial) -> Folder:
+        folder = self._root / trial._dirname
+        if trial._dirname not in self.changed:
+            self.changed.add(trial._dirname)
+            folder.make()
+        return folder
 
     def _put(self, trial: Trial, name: str, mode: str, data: bytes) -> None:
-        path = Path(self._root.path, trial._dirname, name)
-        if trial._dirname not in self.changed:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self.changed.add(trial._dirname)
-        with open(path, mode) as file:
-            file.write(data)
+        folder = self.folder_to_change(trial).path
+        if (sizes := self._sizes.get(trial)) is None:  # the trial has yet to run, so what is there can be replaced
+            sizes = self._sizes[trial] = {
+                each.name: each.stat(follow_symlinks=False).st_size for each in os.scandir(folder)
+            }
+        with open(os.path.join(folder, name), "ab") as file:
+            if (size := file.tell()) != sizes.get(name, 0) and name != ERROR_FILE:
+                sizes[name] = -1
+                return
+            if mode == "wb" and size:
+                size = file.truncate(0)
+            sizes[name] = size + file.write(data)
 
 
 def _table(rows: Iterable[list[Any]]) -> bytes:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import sys
 import tempfile
+import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from skate._common.scratch import scratch_dir
-from skate.train import Checkpoint
+from skate._common.scratch import adopt_temporary_directories, scratch_dir
+from skate.train import Checkpoint, CheckpointConfig, SyncConfig
 from skate.train._checkpoint import checkpoint_in, checkpoint_name
 from skate.train._delivery import Inbox, Parcel
+from skate.train._metrics import check_score, lookup
+from skate.train._retention import check_rankable
 from skate.train._storage import Folder
-from skate.tune._messages import Assignment, Saved
+from skate.tune._artifacts import WorkingFolder
+from skate.tune._messages import Assignment, Saved, Step
+from skate.tune._progress import ADDED_KEYS
 
 
 class Surroundings(NamedTuple):
@@ -28,8 +35,15 @@ class Surroundings(NamedTuple):
     driver: tuple[str, int]
     changes_folder: bool
     log_files: tuple[str, str] | None
-    checkpoint_frequency: int
+    checkpoints: CheckpointConfig
+    sync: SyncConfig
+    scores: dict[str, str]
+    """The metrics that are compared, each with the option that names it."""
     environments: dict[str, bytes]
+
+    def reachable_folder(self, dirname: str) -> Folder | None:
+        """In a trial's process: its folder in the storage, if this process sees that."""
+        return self.folder / dirname if self.folder and self.inbox.is_shared() else None
 
 
 def this_process() -> tuple[str, int]:
@@ -37,25 +51,28 @@ def this_process() -> tuple[str, int]:
 
 
 class Workspace:
-    def __init__(self, surroundings: Surroundings, assignment: Assignment) -> None:
+    def __init__(self, surroundings: Surroundings, assignment: Assignment, working: WorkingFolder | None) -> None:
+        self._surroundings, self._working, self._sent_at = surroundings, working, -math.inf
         self._inbox, self._dirname = surroundings.inbox, assignment.dirname
         self._made = assignment.checkpoints_made
         self._undo = contextlib.ExitStack()
-        self._stored = surroundings.folder / self._dirname if surroundings.folder and self._inbox.is_shared() else None
-        is_in_storage = self._stored is not None and self._stored.is_local
-        self.path = self._stored.path if self._stored and is_in_storage else self.temporary_folder()
+        self._stored = surroundings.reachable_folder(self._dirname)
+        folder = working or self._stored
+        assert folder is not None
+        self.path = folder.path
+        if working is not None:
+            working.fill(assignment.earlier_files)
         self.context = replace(assignment.context, trial_dir=self.path)
         self._launch_folder: str | None = None
-        self._logs_to_send: list[str] = []
         given = assignment.checkpoint
         self.latest = given.unpack(Folder(self.temporary_folder())) if isinstance(given, Parcel) else given
         self._own_copy: str | None = None
         # In local mode the trials share the driver's process, and with it one folder and one pair of streams.
         if this_process() != surroundings.driver:
+            adopt_temporary_directories()
             self._enter(surroundings.changes_folder)
             if surroundings.log_files:
                 self._tee(*surroundings.log_files)
-                self._logs_to_send = [] if is_in_storage else list(set(surroundings.log_files))
 
     def temporary_folder(self) -> str:
         return self._undo.enter_context(
@@ -77,11 +94,29 @@ class Workspace:
         self._undo.enter_context(contextlib.redirect_stdout(_Tee(sys.stdout, opened(out_name))))
         self._undo.enter_context(contextlib.redirect_stderr(_Tee(sys.stderr, opened(err_name))))
 
+    def check_scores(self, metrics: Mapping[str, Any], *, has_checkpoint: bool) -> None:
+        """Fail at the report that cannot be ranked. The driver deals with a metric that is missing."""
+        for name, option in self._surroundings.scores.items():
+            if lookup(metrics, name) is not None:
+                check_score(metrics, name, option)
+        if has_checkpoint and self._surroundings.checkpoints.checkpoint_score_attribute not in ADDED_KEYS:
+            check_rankable(metrics, self._surroundings.checkpoints)
+
+    def with_files(self, step: Step) -> Step:
+        """Add the changes to a temporary working folder, if it is time to store them."""
+        sync = self._surroundings.sync
+        is_due = step.is_last or (step.saved is not None and sync.sync_artifacts_on_checkpoint)
+        if self._working is None or not (is_due or time.monotonic() - self._sent_at >= sync.sync_period):
+            return step
+        files, self._sent_at = self._working.send(), time.monotonic()
+        return step._replace(files=files)
+
     def send(self, checkpoint: Checkpoint, name: str | None = None) -> Saved:
         """Copy a checkpoint on its way to the storage."""
         numbered = checkpoint_name(self._made)
         self._made += 1
-        parcel = self._inbox.send(checkpoint, straight_to=None if name else f"{self._dirname}/{numbered}")
+        path = f"{self._dirname}/{name or numbered}"
+        parcel = self._inbox.send(checkpoint, straight_to=path if not name or self._inbox.is_unused(path) else None)
         if self._stored is not None:
             self.latest = checkpoint_in(self._stored / (name or numbered))
         else:
@@ -110,12 +145,11 @@ class Workspace:
                 )
                 return
 
-    def close(self) -> dict[str, bytes]:
-        """Undo everything, and return any logs that the storage does not have."""
+    def close(self) -> None:
+        """Undo everything. The working folder stays, for its files to be stored."""
         with self._undo:
             sys.stdout.flush()
             sys.stderr.flush()
-            return {name: Path(self.path, name).read_bytes() for name in self._logs_to_send if not os.path.isabs(name)}
 
 
 def _has_only_there(name: str, meant: str) -> bool:

@@ -93,6 +93,9 @@ class _Loggers(LoggerCallback):
         self._classes = classes
         self._open: dict[Trial, list[Logger]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loggers, (self._classes,)
+
     def log_trial_start(self, trial: Trial) -> None:
         if trial not in self._open:
             self._open[trial] = [cls(trial.config, trial.path, trial) for cls in self._classes]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from skate.train import Result
 from skate.tune._table import Table, usual_metrics, usual_parameters
-from skate.tune.analysis import ExperimentAnalysis, result_of
+from skate.tune.analysis import ExperimentAnalysis, TrialResult, result_of
 from skate.tune.experiment.trial import Trial
 
 __all__ = ["ResultGrid"]
@@ -45,10 +44,13 @@ class ResultGrid:
 
     def get_best_result(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last", filter_nan_and_inf: bool = True
-    ) -> Result:
-        """`scope` is `last`, `all` (a trial's best), `avg`, `last-5-avg` or `last-10-avg`. NaN is never the best."""
+    ) -> TrialResult:
+        """That of the best trial that has not failed. NaN is never the best. It raises `RuntimeError` if there is none.
+
+        `scope` is `last`, `all` (a trial's best), `avg`, `last-5-avg` or `last-10-avg`.
+        """
         analysis = self._experiment_analysis
-        if len(self) == 1 and metric is None:
+        if len(self) == 1 and metric is None and self[0].error is None:
             return self[0]
         if (trial := analysis.get_best_trial(metric, mode, scope, filter_nan_and_inf)) is None:
             raise RuntimeError(analysis._why_none_is_best(metric or analysis.default_metric))
@@ -61,10 +63,10 @@ class ResultGrid:
     def __len__(self) -> int:
         return len(self._in_order)
 
-    def __getitem__(self, index: int) -> Result:
+    def __getitem__(self, index: int) -> TrialResult:
         return self._in_order[index]
 
-    def __iter__(self) -> Iterator[Result]:
+    def __iter__(self) -> Iterator[TrialResult]:
         return iter(self._in_order)
 
     def __repr__(self) -> str:

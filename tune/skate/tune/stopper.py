@@ -6,7 +6,7 @@ import logging
 import statistics
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -38,6 +38,16 @@ class Stopper:
         """Whether the experiment should end."""
         return False
 
+    def _forget_trials(self) -> None:
+        """A new experiment begins, which must not be stopped for what an earlier one did."""
+
+    def _parts(self) -> Sequence[Stopper]:
+        return ()
+
+    def _limited_metrics(self) -> list[str]:
+        """Those that have a limit in `stop={...}`."""
+        return []
+
 
 class FunctionStopper(Stopper):
     def __init__(self, function: Callable[[str, dict[str, Any]], bool]) -> None:
@@ -62,6 +72,13 @@ class CombinedStopper(Stopper):
     def stop_all(self) -> bool:
         return any(stopper.stop_all() for stopper in self._stoppers)
 
+    def _forget_trials(self) -> None:
+        for stopper in self._stoppers:
+            stopper._forget_trials()
+
+    def _parts(self) -> Sequence[Stopper]:
+        return self._stoppers
+
 
 class MaximumIterationStopper(Stopper):
     def __init__(self, max_iter: int) -> None:
@@ -76,8 +93,11 @@ class TimeoutStopper(Stopper):
     """Ends the experiment after it has run for `timeout`, not counting any time between a stop and its restore."""
 
     def __init__(self, timeout: float | timedelta) -> None:
-        self._left_s = seconds("timeout", timeout)
+        self._left_s = self._timeout_s = seconds("timeout", timeout)
         self._checked_at: float | None = None
+
+    def _forget_trials(self) -> None:
+        self._left_s, self._checked_at = self._timeout_s, None
 
     def stop_all(self) -> bool:
         now = time.monotonic()
@@ -134,6 +154,9 @@ class ExperimentPlateauStopper(Stopper):
         check_choice("mode", mode, ("min", "max"))
         check_count("patience", patience, 0)
         self._metric, self._std, self._top, self._mode, self._patience = metric, std, top, mode, patience
+        self._forget_trials()
+
+    def _forget_trials(self) -> None:
         self._best: list[float] = []
         self._flat_for = 0
 
@@ -156,6 +179,9 @@ class _Limits(Stopper):
         for name, limit in self._limits.items():
             check_type(f"stop[{name!r}]", limit, (int, float), "a number")
         self._unseen = set(self._limits)
+
+    def _limited_metrics(self) -> list[str]:
+        return list(self._limits)
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         # A metric may first appear in a later report, so a missing one cannot be an error.

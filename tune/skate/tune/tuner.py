@@ -13,10 +13,9 @@ from typing import Any
 from skate._common.checks import check_count, check_type
 from skate.train import RunConfig, UserCallback
 from skate.train._storage import Folder
-from skate.tune._database import FILE
 from skate.tune._driver import conduct
 from skate.tune._experiment import Restoring, check_same_trainable
-from skate.tune._home import check_holds_experiment, reading
+from skate.tune._home import locate, reading
 from skate.tune._naming import safe_name
 from skate.tune._plan import Plan, Subject, as_space, check_callbacks, make_plan
 from skate.tune.analysis import ExperimentAnalysis
@@ -48,9 +47,7 @@ class Tuner:
             run_config = replace(inherited, callbacks=callbacks)
         run_config = run_config or RunConfig()
         self._folder = folder_for(subject, run_config)
-        self._how: Plan | Restoring = make_plan(
-            subject, param_space, tune_config or TuneConfig(), run_config, saves_at_end=True
-        )
+        self._how: Plan | Restoring = make_plan(subject, param_space, tune_config or TuneConfig(), run_config)
         self._results: ResultGrid | None = None
 
     @classmethod
@@ -70,12 +67,14 @@ class Tuner:
     ) -> Tuner:
         """Go on with the experiment in `path`. Its searcher and scheduler are unpickled, which can run code.
 
+        `path` is its folder or, if a later experiment has been given the same name, its `experiment-<time>.db` there.
         `num_samples` and `time_budget_s` are new totals, which extend it. `callbacks` replace the stored ones.
         """
         if resume_errored and restart_errored:
             raise ValueError("A failed trial can go on from its checkpoint or start again. Set only one of the two.")
         tuner = cls.__new__(cls)
-        tuner._subject, tuner._folder, tuner._results = Subject(trainable), Folder.at(path, storage_filesystem), None
+        tuner._subject, tuner._results = Subject(trainable), None
+        tuner._folder, file = locate(path, storage_filesystem)
         parts: dict[str, Any] = {}
         options: dict[str, Any] = {}
         if param_space is not None:
@@ -88,15 +87,16 @@ class Tuner:
             options["num_samples"] = num_samples
         if time_budget_s is not None:
             options["time_budget_s"] = seconds("time_budget_s", time_budget_s)
-        check_holds_experiment(tuner._folder)
         with reading(path, storage_filesystem) as (_, database):
-            check_same_trainable(database, tuner._subject)
-        tuner._how = Restoring(resume_unfinished, resume_errored, restart_errored, parts, options)
+            check_same_trainable(database, tuner._folder, tuner._subject)
+        tuner._how = Restoring(resume_unfinished, resume_errored, restart_errored, parts, options, file=file)
         return tuner
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:
-        return Folder.at(path, storage_filesystem).exists(FILE)
+        """Whether `path`, as for `restore`, holds an experiment."""
+        folder, file = locate(path, storage_filesystem)
+        return folder.exists(file)
 
     def fit(self) -> ResultGrid:
         """Run the experiment. Failed trials raise nothing: they are in the result's `errors`."""
@@ -109,7 +109,9 @@ class Tuner:
             return self._results
         if isinstance(self._how, Plan):
             raise RuntimeError("There are no results yet. Call fit() first.")
-        return ResultGrid(ExperimentAnalysis(self._folder.path, storage_filesystem=self._folder.filesystem))
+        return ResultGrid(
+            ExperimentAnalysis((self._folder / self._how.file).path, storage_filesystem=self._folder.filesystem)
+        )
 
 
 def folder_for(subject: Subject, run: RunConfig) -> Folder:

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 from skate._common.checks import check_above, check_count
-from skate.train._metrics import score
 from skate.tune.experiment.trial import Trial
 from skate.tune.schedulers.trial_scheduler import Controller, RankingScheduler
 
@@ -46,8 +45,12 @@ class AsyncHyperBandScheduler(RankingScheduler):
         self._brackets = [_Bracket(times[first:], reduction_factor) for first in range(min(brackets, rungs))]
         self._bracket_of: dict[str, _Bracket] = {}
 
+    def _forget_trials(self) -> None:
+        self._brackets = [_Bracket([rung.time for rung in each.rungs], self._eta) for each in self._brackets]
+        self._bracket_of = {}
+
     def on_trial_result(self, tune_controller: Controller, trial: Trial, result: dict[str, Any]) -> str:
-        if self._stops_last and (score(result, str(self._time_attr)) or 0) >= self._max_t:
+        if self._stops_last and self._is_at_max_t(result):
             return self.STOP
         if (reading := self._read(result)) is None:
             return self.CONTINUE

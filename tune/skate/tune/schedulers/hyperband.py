@@ -29,6 +29,9 @@ class HyperBandScheduler(RankingScheduler):
         check_above("reduction_factor", reduction_factor, 1)
         self._max_t, self._eta, self._stops_last = max_t, reduction_factor, stop_last_trials
         self._s_max = max(0, int(math.log(max_t, reduction_factor) + 1e-9))
+        self._forget_trials()
+
+    def _forget_trials(self) -> None:
         self._brackets_made = 0
         self._filling: _Bracket | None = None
         self._bracket_of: dict[str, _Bracket] = {}

@@ -39,6 +39,9 @@ class MedianStoppingRule(RankingScheduler):
         check_amount("min_time_slice", min_time_slice)
         self._grace_period, self._least_others = grace_period, min_samples_required
         self._time_slice, self._is_hard = min_time_slice, hard_stop
+        self._forget_trials()
+
+    def _forget_trials(self) -> None:
         self._curves: dict[str, _Curve] = {}
 
     def on_trial_result(self, tune_controller: Controller, trial: Trial, result: dict[str, Any]) -> str:

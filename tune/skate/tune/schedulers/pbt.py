@@ -70,6 +70,9 @@ class PopulationBasedTraining(RankingScheduler):
         self._fraction, self._resample_probability = quantile_fraction, resample_probability
         self._factors, self._requires_attrs, self._is_synchronous = perturbation_factors, require_attrs, synch
         self._rng = random.Random(seed_from(seed))
+        self._forget_trials()
+
+    def _forget_trials(self) -> None:
         self._members: dict[str, _Member] = {}
         self._at_barrier: set[str] = set()
         self._has_warned = False
@@ -144,7 +147,7 @@ class PopulationBasedTraining(RankingScheduler):
         return ranked[:count], [name for name in ranked[len(ranked) - count :] if merits[name] > -math.inf]
 
     def _exploit(self, controller: Controller, trial: Trial, best: list[str]) -> bool:
-        sources = [source for source in map(controller.get_trial, best) if source and source.checkpoint]
+        sources = [source for source in map(controller.get_trial, best) if source and source._checkpoints]
         if not sources:
             if best and not self._has_warned and not controller.can_save(trial):
                 self._has_warned = True

@@ -47,6 +47,8 @@ class TrialScheduler:
     _metric: str | None = None
     _mode: str | None = None
     _time_attr: str | None = None
+    _own_goal: tuple[str | None, str | None] | None = None
+    """The metric and mode that it had before any experiment gave it theirs."""
     _is_repeatable = False
     """Whether it only answers, and would answer the same again. If not, it is stored after every change."""
 
@@ -56,7 +58,8 @@ class TrialScheduler:
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
         """Take the experiment's metric and mode, unless this scheduler has its own."""
-        self._metric, self._mode = self._metric or metric, self._mode or mode
+        own_metric, own_mode = self._own_goal = self._own_goal or (self._metric, self._mode)
+        self._metric, self._mode = own_metric or metric, own_mode or mode
         return True
 
     def on_trial_add(self, tune_controller: Controller, trial: Trial) -> None:
@@ -78,6 +81,13 @@ class TrialScheduler:
             return pending[0]
         return None if tune_controller.can_add_trials() else next(iter(tune_controller.get_trials(Trial.PAUSED)), None)
 
+    def _is_at_max_t(self, result: Mapping[str, Any]) -> bool:
+        """Whether a trial that it stops at this report has had all the time that any can have."""
+        return False
+
+    def _forget_trials(self) -> None:
+        """A new experiment begins, whose trials must not be judged against an earlier one's."""
+
 
 class FIFOScheduler(TrialScheduler):
     """Runs every trial to its end, in order."""
@@ -85,6 +95,8 @@ class FIFOScheduler(TrialScheduler):
 
 class RankingScheduler(FIFOScheduler):
     """Compares trials by a metric, as their progress in `time_attr` grows."""
+
+    _max_t = math.inf
 
     def __init__(self, time_attr: str, metric: str | None, mode: str | None) -> None:
         check_type("time_attr", time_attr, str, "the name of a metric")
@@ -98,6 +110,9 @@ class RankingScheduler(FIFOScheduler):
             raise ValueError(f"{type(self).__name__} needs a metric and a mode. Give them to it, or to TuneConfig.")
         self._metric = self._metric or ANONYMOUS_METRIC
         return True
+
+    def _is_at_max_t(self, result: Mapping[str, Any]) -> bool:
+        return (score(result, str(self._time_attr)) or 0) >= self._max_t - 1e-9
 
     def _read(self, result: Mapping[str, Any]) -> tuple[float, float] | None:
         """A report's time and merit, if it has them. More merit is better, and NaN has the least."""

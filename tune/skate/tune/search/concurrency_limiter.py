@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from skate._common.checks import check_count, check_type
@@ -63,3 +64,6 @@ class ConcurrencyLimiter(Searcher):
 
     def _most_running(self) -> int | None:
         return self.searcher._most_running()
+
+    def _parts(self) -> Sequence[Searcher]:
+        return [self.searcher]

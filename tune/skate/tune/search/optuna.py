@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
-from skate._common.checks import check_type
+from skate._common.checks import check_type, listed
 from skate._common.packages import require
 from skate.train._metrics import flatten, score
 from skate.tune.search._space import draws_of, has_variables, label, refuse_grids, resolve, unflattened, variables
@@ -22,13 +24,20 @@ optuna = require("optuna", "tune")
 
 _TAIL = 1e-6
 """Optuna has no normal distribution, so it searches the quantile, this far from either end."""
+_METRICS = "skate_metrics"
+"""The user attribute of a study that names what its values are."""
 
 
 class OptunaSearch(Searcher):
     """`space` may be left to `param_space`. Or it is a dict of Optuna's distributions, or a function of its trial.
 
     Give lists as `metric` and `mode` for several objectives. `study` then has the Pareto front, as `best_trials`.
+
+    In a `storage`, each searcher makes a study of its own, unless `study_name` names one with the same metrics and
+    modes to go on with. A sampler that has run out of points ends the search.
     """
+
+    _is_exhausted = False
 
     def __init__(
         self,
@@ -68,33 +77,58 @@ class OptunaSearch(Searcher):
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
         self._adopt_goal(metric, mode)
         self._require_goal()
-        if self._has_own_space:
-            return False
-        if not has_variables(config):
-            raise ValueError(
-                "OptunaSearch has nothing to search. Put search spaces in param_space, or give it a space."
-            )
-        refuse_grids(config, "OptunaSearch")
-        self._space = config
-        return True
+        if not self._has_own_space:
+            if not has_variables(config):
+                raise ValueError(
+                    "OptunaSearch has nothing to search. Put search spaces in param_space, or give it a space."
+                )
+            refuse_grids(config, "OptunaSearch")
+            self._space = config
+        self._is_exhausted = False
+        if self._storage is not None and self._ot_study is None:
+            self._begin()  # a study that does not suit is then refused before the experiment starts
+        return not self._has_own_space
 
     def _begin(self) -> None:
         self._require_goal()
         seed = seed_from(self._seed)
         self._rng = random.Random(seed)
-        modes = self._mode if isinstance(self._mode, list) else [self._mode]
         with _quietly():
-            self._ot_study = optuna.create_study(
-                storage=self._storage,
-                sampler=self._sampler or optuna.samplers.TPESampler(seed=seed % 2**32),
-                study_name=self._study_name or "optuna",
-                directions=["minimize" if mode == "min" else "maximize" for mode in modes],
-                load_if_exists=True,
-            )
+            self._ot_study = self._open_study(self._sampler or optuna.samplers.TPESampler(seed=seed % 2**32))
+        with self._telling():
             for number, point in enumerate(self._points):
                 self._ot_study.enqueue_trial(self._parameters(point))
                 if self._rewards:
                     self._ot_study.tell(self._ask()[0], self._rewards[number])
+
+    def _open_study(self, sampler: Any) -> Any:
+        metrics, modes = listed(self._metric), listed(self._mode)
+        directions = ["minimize" if mode == "min" else "maximize" for mode in modes]
+        options = {"storage": self._storage, "sampler": sampler, "directions": directions}
+        if self._study_name:
+            study = optuna.create_study(study_name=self._study_name, load_if_exists=True, **options)
+        else:
+            study = _new_study(options)
+        its_metrics = study.user_attrs.get(_METRICS, metrics)
+        its_modes = [direction.name[:3].lower() for direction in study.directions]
+        if (its_metrics, its_modes) != (metrics, modes):
+            raise ValueError(
+                f"The Optuna study {self._study_name!r} has the modes {its_modes} for {its_metrics}, but this search "
+                f"has {modes} for {metrics}. Give another study_name, or none."
+            )
+        study.set_user_attr(_METRICS, metrics)
+        return study
+
+    @contextlib.contextmanager
+    def _telling(self) -> Iterator[None]:
+        """A sampler calls `study.stop()` when it has no point left, which Optuna allows only inside `optimize`."""
+        study = self.study
+        study.stop = lambda: setattr(self, "_is_exhausted", True)
+        try:
+            with _quietly():
+                yield
+        finally:
+            del study.stop
 
     def _parameters(self, point: Mapping[str, Any]) -> dict[str, Any]:
         if not has_variables(self._space):
@@ -102,9 +136,24 @@ class OptunaSearch(Searcher):
         domains = {label(path): domain for path, domain in variables(self._space)}
         return {name: _parameter(domains[name], drawn) for name, drawn in draws_of(self._space, point).items()}
 
-    def suggest(self, trial_id: str) -> dict[str, Any]:
+    def suggest(self, trial_id: str) -> dict[str, Any] | str:
+        if self._is_exhausted:
+            return self.FINISHED
         self._running[trial_id], config = self._ask()
+        self._notice_last_point(self._running[trial_id].number)
         return config
+
+    def _notice_last_point(self, number: int) -> None:
+        """These samplers say so only when a trial ends, and until then give out points that are already running."""
+        if isinstance(self._sampler, optuna.samplers.BruteForceSampler):
+            with self._telling():
+                trial = self.study.get_trials(deepcopy=False)[number]
+                self._sampler.after_trial(self.study, trial, optuna.trial.TrialState.FAIL, None)
+        elif isinstance(self._sampler, optuna.samplers.GridSampler):
+            marks = [trial.system_attrs for trial in self.study.get_trials(deepcopy=False)]
+            if grid := marks[number].get("search_space"):
+                given_out = {mark.get("grid_id") for mark in marks if mark.get("search_space") == grid}
+                self._is_exhausted = len(given_out) == math.prod(map(len, grid.values()))
 
     def _ask(self) -> tuple[Any, dict[str, Any]]:
         if self._space is None:
@@ -123,10 +172,9 @@ class OptunaSearch(Searcher):
         return trial, unflattened(flat | trial.params)
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        metrics = self._metric if isinstance(self._metric, list) else [self._metric]
-        values = [score(result or {}, metric) for metric in metrics]
+        values = [score(result or {}, metric) for metric in listed(self._metric)]
         has_failed = error or None in values
-        with _quietly():
+        with self._telling():
             if (trial := self._running.pop(trial_id, None)) is not None:
                 state = optuna.trial.TrialState.FAIL if has_failed else None
                 self.study.tell(trial, None if has_failed else values, state, skip_if_finished=True)
@@ -137,6 +185,13 @@ class OptunaSearch(Searcher):
                 self.study.add_trial(
                     optuna.trial.create_trial(params=first.params, distributions=first.distributions, values=values)
                 )
+
+
+def _new_study(options: dict[str, Any]) -> Any:
+    """Under the first of "optuna", "optuna-2" and so on that the storage does not have."""
+    for number in itertools.count(1):
+        with contextlib.suppress(optuna.exceptions.DuplicatedStudyError):
+            return optuna.create_study(study_name="optuna" if number == 1 else f"optuna-{number}", **options)
 
 
 def _draw(trial: Any, name: str, domain: Number | Categorical) -> Any:

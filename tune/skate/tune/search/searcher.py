@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -21,6 +22,8 @@ class Searcher:
 
     _metric: Any = None
     _mode: Any = None
+    _adopted_goal: tuple[str | None, str | None] = (None, None)
+    """The metric and mode that it took from an experiment, for lack of its own."""
     _is_repeatable = False
     """Whether a copy that is told the same makes the same suggestions. If not, it is stored after each one."""
 
@@ -64,11 +67,24 @@ class Searcher:
     def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
         """Take up what `save` wrote. Like any pickle, that can run code."""
         with open(checkpoint_path, "rb") as file:
-            vars(self).update(pickle.load(file))
+            saved = pickle.load(file)
+        self._refuse_other_goal((saved.get("_metric"), saved.get("_mode")), (self._metric, self._mode))
+        vars(self).update(saved)
 
     def _adopt_goal(self, metric: str | None, mode: str | None) -> None:
+        self._refuse_other_goal(self._adopted_goal, (metric, mode))
+        old_metric, old_mode = self._adopted_goal
+        self._adopted_goal = old_metric if self._metric else metric, old_mode if self._mode else mode
         self._mode = self._mode or mode
         self._metric = self._metric or metric or (ANONYMOUS_METRIC if self._mode else None)
+
+    def _refuse_other_goal(self, earlier: tuple[Any, Any], wanted: tuple[Any, Any]) -> None:
+        for option, old, new in zip(("metric", "mode"), earlier, wanted, strict=True):
+            if old and new and old != new:
+                raise ValueError(
+                    f"What this {type(self).__name__} knows is about {option}={old!r}, so it cannot search with "
+                    f"{option}={new!r}. Make a new searcher."
+                )
 
     def _require_goal(self) -> None:
         if not (self._metric and self._mode):
@@ -79,3 +95,6 @@ class Searcher:
 
     def _most_running(self) -> int | None:
         return None
+
+    def _parts(self) -> Sequence[Searcher]:
+        return ()
