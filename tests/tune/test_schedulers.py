@@ -292,8 +292,9 @@ def test_a_results_config_metrics_and_checkpoints_belong_together(in_process, fi
     assert restored[3].config == grid[3].config
     for each in grid, restored, tune.ResultGrid(tune.ExperimentAnalysis(folder)):
         for result, trial in zip(each, each._experiment_analysis.trials, strict=True):
-            made_by = [result.metrics, trial.config, tune.Result.from_path(result.path).config]
-            made_by += [checkpoint.to_dict() for checkpoint, _ in result.best_checkpoints]
+            read = tune.Result.from_path(result.path)
+            made_by = [result.metrics, trial.config, read.config]
+            made_by += [checkpoint.to_dict() for checkpoint, _ in result.best_checkpoints + read.best_checkpoints]
             assert {(one["width"], one["x"]) for one in made_by} == {(result.config["width"], result.config["x"])}
             if steps % every == 0:
                 assert result.checkpoint.to_dict()["step"] == result.metrics["step"] == steps

@@ -1,5 +1,6 @@
 """Trials in processes of their own."""
 
+import csv
 import functools
 import json
 import os
@@ -445,3 +446,10 @@ def test_an_old_program_runs(tmp_path):
 def test_a_registered_environment_reaches_trials(fit):
     tune.register_env("double", lambda config: 2 * config)
     assert fit(lambda config: tune.registry.get_env_creator("double")(4))[0].metrics["_metric"] == 8
+
+
+def test_text_stays_text_in_progress_csv(in_process, fit):
+    (result,) = fit(lambda config: {"=name": config["text"], "loss": -1, "signed": "-2.5"}, {"text": "=1+1"})
+    with open(Path(result.path, "progress.csv"), newline="") as file:
+        (row,) = csv.DictReader(file)
+    assert (row["'=name"], row["loss"], row["signed"], result.metrics["=name"]) == ("'=1+1", "-1", "-2.5", "=1+1")

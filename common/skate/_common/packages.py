@@ -14,8 +14,8 @@ _WEB = {"fastapi", "httptools", "starlette", "uvicorn", "uvloop", "websockets"}
 _SERVE = {*_WEB, "prometheus_client", "watchfiles", "yaml"}
 
 EXTRAS = {
-    "data": _DATA,
-    "fleet": {*_DATA, *_SERVE, "plotly", "sklearn", "statsforecast"},
+    "data": {*_DATA, "openpyxl"},
+    "fleet": {*_DATA, *_SERVE, "openpyxl", "plotly", "sklearn", "statsforecast"},
     "rl": {*_TRAIN, *_TUNE, "gymnasium", "matplotlib"},
     "serve": _SERVE,
     "train": _TRAIN,

@@ -1,9 +1,17 @@
-"""Pieces of the messages that users read."""
+"""Pieces of the messages and files that users read."""
 
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
+
+_FORMULA = re.compile(r"(?![+-]\d*\.?\d+(e[+-]?\d+)?\Z)(\s*[=+@-]|[\t\r])")
+
+
+def spreadsheet_text(text: str) -> str:
+    """Text for a cell of a CSV file. An apostrophe goes before what a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def printable(text: str) -> str:

@@ -57,7 +57,10 @@ class FailureConfig:
 
 @dataclass
 class SyncConfig:
-    """How often, in seconds, Tune copies its records to remote storage."""
+    """How often, in seconds, Tune copies its records to remote storage.
+
+    A trial's own files are always stored, whatever `sync_artifacts` says.
+    """
 
     sync_period: float = 300
     sync_timeout: float = 1800
@@ -67,8 +70,6 @@ class SyncConfig:
     def __post_init__(self) -> None:
         check_amount("sync_period", self.sync_period)
         check_amount("sync_timeout", self.sync_timeout)
-        if self.sync_artifacts:
-            raise unsupported("sync_artifacts", "Put the files that you want to keep into a checkpoint.")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -75,7 +76,9 @@ class Result:
             stored = {entry.name: entry.metrics for entry in manifest.checkpoints}
             last = last if manifest.status == "running" else manifest.metrics
         else:
-            stored = {row["checkpoint_dir_name"]: row for row in reversed(rows) if row.get("checkpoint_dir_name")}
+            # A trial that was cloned has trained other models before this one.
+            own = itertools.takewhile(lambda row: _same_config(row, rows[-1]), reversed(rows))
+            stored = {row["checkpoint_dir_name"]: row for row in own if row.get("checkpoint_dir_name")}
             stored = dict(reversed(stored.items()))
         kept = [(checkpoint_in(folder / name), metrics) for name, metrics in stored.items() if folder.exists(name)]
         return cls(
@@ -143,3 +146,8 @@ def read_history(folder: Folder) -> list[Row]:
         return parse_lines(folder.read(HISTORY_FILE)) if folder.exists(HISTORY_FILE) else []
     except ValueError as error:
         raise ValueError(f"{folder / HISTORY_FILE} is damaged. {error} Mend or delete it.") from None
+
+
+def _same_config(one: Row, other: Row) -> bool:
+    """As text, in which NaN equals itself."""
+    return json.dumps(one.get("config"), sort_keys=True) == json.dumps(other.get("config"), sort_keys=True)

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from skate._common.text import spreadsheet_text
 from skate.train import _tensorboard
 from skate.train._metrics import flatten
 from skate.train._result import CONFIG_FILE, ERROR_FILE, HISTORY_FILE
@@ -109,7 +110,7 @@ class TrialFiles:
 
 def _table(rows: Iterable[list[Any]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(rows)
+    csv.writer(text).writerows([spreadsheet_text(cell) if type(cell) is str else cell for cell in row] for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
