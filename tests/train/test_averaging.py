@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import inspect
 import io
 import os
 
@@ -125,6 +126,8 @@ CASES = {
     "a hook of the user's": (layers, with_own_hook, {}),
     "torch.compile": (layers, compiled, {}),
 }
+if "skip_all_reduce_unused_params" not in inspect.signature(DistributedDataParallel).parameters:
+    del CASES["skipped buckets"]
 
 
 def run_case(wrap, make, steps, options):
@@ -162,6 +165,8 @@ def test_weights_match_stock_ddp(outcomes, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_rank_has_the_same_bits(outcomes, case):
+    if case == "no_sync with unused parameters" and torch.__version__ < (2, 7):
+        pytest.skip("in torch 2.3, stock DDP gives the ranks different weights too")
     weights = [{name: value for name, value in state.items() if "running" not in name} for state, _ in outcomes[case]]
     for other in weights[1:]:
         torch.testing.assert_close(other, weights[0], rtol=0, atol=0)
@@ -212,13 +217,25 @@ def test_gloo_averages_where_shared_memory_does_not_apply(shared, fit):
 
     def loop():
         sparse = averaged_by_gloo(nn.Embedding(4, 2, sparse=True), torch.tensor([rank()]))
-        complex_ = averaged_by_gloo(nn.Linear(1, 1, dtype=torch.cfloat), torch.tensor([rank() + 1j]))
+        complex_ = True
+        if torch.__version__ >= (2, 7):  # in 2.3, Gloo cannot broadcast them
+            complex_ = averaged_by_gloo(nn.Linear(1, 1, dtype=torch.cfloat), torch.tensor([rank() + 1j]))
         _mesh._reserve = lambda *args: []
         return sparse, complex_, averaged_by_gloo(nn.Linear(1, 1), torch.tensor([float(rank())]))
 
     assert fit(loop).return_value == (True, True, True)
     turned_off = {"name": "off", "torch_config": TorchConfig(shared_memory=False)}
     assert fit(lambda: averaged_by_gloo(nn.Linear(1, 1), torch.tensor([float(rank())])), **turned_off).return_value
+
+
+def test_gloo_averages_if_torch_lacks_a_private_name(shared, fit):
+    def loop():
+        del DistributedDataParallel._get_ddp_logging_data
+        model = prepare_model(nn.Linear(1, 1))
+        model(torch.tensor([float(rank())])).backward()
+        return _averaging.averager_of(model), model.module.weight.grad.item()
+
+    assert fit(loop).return_value == (None, 0.5)
 
 
 def test_a_prepared_model_can_be_copied_and_saved_whole(shared, fit):

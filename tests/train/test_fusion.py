@@ -47,6 +47,7 @@ def test_models_may_be_refs(cluster):
         ([nn.Linear(1, 1), nn.Linear(1, 1, bias=False)], None, r"only one of them has \['bias'\]"),
         ([nn.Linear(1, 1), nn.Linear(2, 1)], None, r"'weight' has the shape \(1, 1\) in model 0, but \(1, 2\)"),
         ([{"model": {}}], None, "Pass the model's own state dict"),
+        ([{"w": np.int8([1, 2])}, {"w": np.int8([1, 4])}], None, "'w' holds int8, which cannot be averaged"),
         ([{}, {}], [1], "2 models but 1 weights"),
         ([{}, {}], [0, 0], "above 0"),
         ([{}, {}], [2, -1], "at least 0"),

@@ -6,7 +6,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from skate import data, train
+from skate.train._sgd.trainer import _has_gpus
 from skate.util import sgd
+from train.test_loaders import containers
 from train.training import column, descend, die, first_time, gather, rank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_gpu")]
@@ -128,6 +130,40 @@ def test_the_sgd_trainer_finds_the_gpu_and_uses_half_precision(tmp_path):
         assert trainer.state_dict()["models"][0]["weight"].item() == pytest.approx(2, abs=0.05)
     finally:
         trainer.shutdown()
+
+
+def test_the_sgd_trainer_finds_a_gpu_that_the_driver_cannot_see(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert _has_gpus()
+
+
+def test_accelerate_trains_on_the_gpu_that_ranks_share(fit):
+    def loop():
+        import accelerate
+
+        accelerator = accelerate.Accelerator()
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        accelerator.backward(model(torch.tensor([float(rank())], device=accelerator.device)))
+        return gather((str(accelerator.device), model.module.weight.grad.item()))
+
+    assert fit(loop, **HALVES).return_value == [("cuda:0", 0.5)] * 2
+
+
+def test_every_kind_of_batch_arrives_on_the_gpu():
+    batches, getters = zip(*containers(), strict=True)
+    moved = train.torch.prepare_data_loader(DataLoader(batches, None, collate_fn=lambda batch: batch))
+    assert {get(batch).device.type for get, batch in zip(getters, moved, strict=True)} == {"cuda"}
+
+
+def test_ranks_that_drift_apart_on_a_gpu_are_an_error(fit):
+    def loop():
+        optimizer = torch.optim.SGD((net := torch.nn.Linear(1, 1).cuda()).parameters(), 0.1)
+        for _ in range(4):
+            net(torch.full((1,), float(rank()), device="cuda")).backward()
+            optimizer.step()
+
+    with pytest.raises(train.TrainingFailedError, match="drifted apart"):
+        fit(loop, **HALVES)
 
 
 def test_models_on_a_gpu_are_averaged_with_others():

@@ -2,6 +2,7 @@
 
 import os
 
+import accelerate
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from torch.utils.data import DataLoader, TensorDataset
 
 from skate import train
+from skate._common.scratch import scratch_dir
 from skate.train.huggingface import transformers as huggingface
 from skate.train.lightning import (
     RayDDPStrategy,
@@ -72,6 +74,45 @@ def test_lightning_survives_a_death_and_matches_one_process(fit, tmp_path):
     torch.testing.assert_close(stored.state_dict(), alone.state_dict())
 
 
+def test_lightning_stores_its_last_weights_in_a_folder_that_goes_with_the_rank(fit):
+    class Stopping(Line):
+        def on_train_epoch_start(self):
+            self.trainer.should_stop = self.current_epoch == 2
+
+    def loop():
+        options = {"strategy": RayDDPStrategy(), "plugins": [RayLightningEnvironment()], **QUIET}
+        trainer = pl.Trainer(max_epochs=9, callbacks=[RayTrainReportCallback(checkpoint_frequency=2)], **options)
+        save, paths = trainer.save_checkpoint, []
+        trainer.save_checkpoint = lambda path, **options: paths.append(path) or save(path, **options)
+        trainer.fit(line := Stopping(), train.torch.prepare_data_loader(DataLoader(*line_batches(8))))
+        assert all(path.startswith(scratch_dir()) and RayFSDPStrategy().broadcast(path) == path for path in paths)
+        return len(paths), len(trainer.train_dataloader.sampler), line.state_dict()
+
+    result = fit(loop)
+    stored = torch.load(os.path.join(result.checkpoint.path, "checkpoint.ckpt"), weights_only=False)
+    assert result.return_value[:2] == (2, 8)
+    torch.testing.assert_close(stored["state_dict"], result.return_value[2])
+
+
+def test_lightning_without_the_strategy_is_an_error(fit):
+    def loop():
+        x = torch.full((8, 2), float(rank()))
+        pl.Trainer(max_epochs=1, **QUIET).fit(Line(), DataLoader(TensorDataset(x, x[:, :1]), 2))
+
+    with pytest.raises(train.TrainingFailedError, match=r"(?s)drifted apart.*RayDDPStrategy"):
+        fit(loop)
+
+
+def test_a_bare_accelerator_averages(fit):
+    def loop():
+        accelerator = accelerate.Accelerator()
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        accelerator.backward(model(torch.tensor([float(rank())])))
+        return accelerator.num_processes, str(accelerator.device), model.module.weight.grad.item()
+
+    assert fit(loop).return_value == (2, "cpu", 0.5)
+
+
 def test_a_lightning_trainer_that_would_ignore_the_group_is_refused():
     with pytest.raises(RuntimeError, match=r"Pass strategy=RayDDPStrategy\(\)"):
         prepare_trainer(pl.Trainer(accelerator="cpu", **QUIET))
@@ -99,12 +140,12 @@ def bert_trainer(folder, dataset, batch_size, **options):
         per_device_train_batch_size=batch_size,
         optim="sgd",
         learning_rate=0.5,
-        use_cpu=True,
-        average_tokens_across_devices=False,  # or Transformers multiplies this model's loss by the number of ranks
         report_to="none",
         disable_tqdm=True,
         **schedule,
     )
+    # Or newer versions multiply this model's loss by the number of ranks.
+    arguments.average_tokens_across_devices = False
     return transformers.Trainer(tiny_bert(), arguments, train_dataset=dataset, eval_dataset=dataset, **options)
 
 

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import skate
 from skate.train import Checkpoint, _session
+from skate.train._sgd.meters import combine
 from skate.util.sgd import TorchTrainer
 from skate.util.sgd.torch import TrainingOperator
 from skate.util.sgd.utils import BATCH_SIZE, override
@@ -119,15 +120,78 @@ def test_an_exception_is_raised_as_itself_and_undoes_the_call(make):
     assert trainer.train()["num_samples"] == 32
 
 
-def test_work_that_was_not_copied_is_never_silently_dropped(make):
+def test_without_retries_a_death_is_raised_and_loses_no_earlier_call(make):
     trainer = make()
     trainer.train(max_retries=0)
-    assert trainer.state_dict()["epoch"] == 1
-    trainer.train(max_retries=0)
     with pytest.raises(RuntimeError, match="was lost"):
-        trainer.train(info={"mishap": die})
-    with pytest.raises(RuntimeError, match="kept no copy"):
-        trainer.train()
+        trainer.train(info={"mishap": die}, max_retries=0)
+    assert trainer.train()["epoch"] == 2
+
+
+@pytest.mark.parametrize("wrap_ddp", [True, False])
+def test_each_worker_gets_its_own_state_back(make, wrap_ddp):
+    class Remembering(Operator):
+        note = None
+
+        def state_dict(self):
+            return self.note
+
+        def load_state_dict(self, state_dict):
+            self.note = state_dict
+
+    def state(operator):
+        return operator.note, next(operator.model.parameters()).tolist()
+
+    trainer = make(Remembering, wrap_ddp=wrap_ddp)
+    trainer.apply_all_operators(lambda operator: operator.load_state_dict(operator.world_rank))
+    trainer.train()
+    before = trainer.apply_all_operators(state)
+    os.kill(trainer.apply_all_workers(os.getpid)[1], 9)
+    assert trainer.apply_all_operators(state) == before
+    assert (before[0][1] == before[1][1]) == wrap_ddp
+
+
+def test_a_pass_goes_on_from_the_same_sample_with_another_number_of_workers(make):
+    two, one = make(), make(num_workers=1)
+    two.train(num_steps=3)
+    one.load_state_dict(two.state_dict())
+    assert one.state_dict()["position"] == 6
+
+
+def test_an_operator_that_trains_the_bare_model_is_refused(make):
+    class Bare(Operator):
+        def setup(self, config):
+            super().setup(config)
+            self.model = self.model.module
+
+    with pytest.raises(RuntimeError, match=r"drifted apart.*what register\(\) returns"):
+        make(Bare).train()
+
+
+def test_validation_counts_each_sample_once(make):
+    x, y = points()[:9]
+
+    def validate_with(size):
+        def use(operator):
+            operator.register_data(validation_loader=DataLoader(TensorDataset(x, y), size, shuffle=True))
+
+        return type("Sized", (Operator,), {"setup": lambda self, config: Operator.setup(self, config) or use(self)})
+
+    loss = nn.functional.cross_entropy(classifier()(x), y).item()
+    for size in (1, 4):
+        metrics = (trainer := make(validate_with(size))).validate()
+        assert (metrics["num_samples"], metrics["val_loss"]) == (9, pytest.approx(loss))
+        trainer.shutdown()
+
+
+def test_numbers_are_averaged_over_samples_and_a_nan_shows():
+    first = {"num_samples": 3, "loss": 1.0, "by": {"a": 0}, "each": torch.zeros(2), "odd": 1.0, "name": "x"}
+    second = {"num_samples": 1, "loss": 5.0, "by": {"a": 4}, "each": torch.ones(2), "odd": math.nan, "own": 7}
+    combined = combine([first, second, {"num_samples": 0, "loss": math.nan}])
+    assert math.isnan(combined.pop("odd"))
+    assert combined.pop("each").tolist() == [0.25, 0.25]
+    assert combined == {"num_samples": 4, "loss": 2, "by": {"a": 1}, "name": "x", "own": 7}
+    assert combine([{"loss": 1}, {"loss": 2}]) == {"loss": 1.5}
 
 
 def from_creators(scheduler=None):

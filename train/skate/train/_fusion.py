@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import skate
 from skate._common.checks import check_amount, check_type
 from skate._common.packages import require
+from skate.train._rank import rank_session
+
+HAS_FUSED = "has fused"
+"""In the state of a rank that has merged models, which shows that the ranks' weights are meant to differ."""
 
 
 def average_weights(models: Iterable[Any], weights: Sequence[float] | None = None) -> dict[str, Any]:
     """Return the mean of several models' parameters and buffers, as a state dict.
 
     Each model is a torch module, a dict of tensors or NumPy arrays, or a ref to either. `weights` says how much each
-    counts, such as the number of its samples. Whole numbers, like batch norm's counter, are the first model's.
+    counts, such as the number of its samples. A counter, like batch norm's, is the first model's. Any other tensor of
+    whole numbers must be the same in all, or `ValueError` is raised.
     """
+    if session := rank_session():
+        session.state[HAS_FUSED] = True
     if isinstance(models, Mapping) or not (models := list(models)):
         raise ValueError("average_weights() needs a list of at least one model or state dict.")
     shares = _shares([1.0] * len(models) if weights is None else list(weights), len(models))
@@ -55,6 +63,11 @@ def _check_alike(first: Mapping[str, Any], state: Mapping[str, Any], position: i
         expected, found = (tuple(getattr(each, "shape", ())) for each in (value, state[name]))
         if found != expected:
             raise ValueError(f"{name!r} has the shape {expected} in model 0, but {found} in model {position}.")
+        if math.prod(found) > 1 and not _is_inexact(value) and value.tolist() != state[name].tolist():
+            raise ValueError(
+                f"{name!r} holds {value.dtype}, which cannot be averaged, and differs between models 0 and {position}. "
+                "Convert it to floats, or leave it out of the state dicts."
+            )
 
 
 def _is_tensor(value: Any) -> bool:

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
 import tempfile
-import uuid
 from typing import Any
 
 from skate._common.checks import check_count, unsupported
 from skate._common.packages import require
+from skate._common.scratch import scratch_dir
 from skate.train._checkpoint import Checkpoint
 from skate.train._session import get_context, report
 from skate.train.torch._prepare import get_device
@@ -77,8 +76,14 @@ class RayDDPStrategy(_OnRank, pl.strategies.DDPStrategy):  # type: ignore[misc]
         return replica
 
 
+class _OwnPath(str):
+    """A path in a folder that goes when this rank does, even if it is killed."""
+
+
 class RayFSDPStrategy(_OnRank, pl.strategies.FSDPStrategy):  # type: ignore[misc]
-    pass
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """FSDP would have every rank write to rank 0's path, which on another node nobody would remove."""
+        return obj if isinstance(obj, _OwnPath) else super().broadcast(obj, src)
 
 
 class RayDeepSpeedStrategy:
@@ -87,27 +92,36 @@ class RayDeepSpeedStrategy:
 
 
 class RayTrainReportCallback(pl.Callback):  # type: ignore[misc]
-    """Reports what has been logged after each epoch, with a checkpoint after every `checkpoint_frequency` of them."""
+    """Reports what has been logged after each epoch, with a checkpoint after every `checkpoint_frequency` of them.
+
+    The last weights are always stored.
+    """
 
     CHECKPOINT_NAME = "checkpoint.ckpt"
 
     def __init__(self, *, checkpoint_frequency: int = 1) -> None:
         check_count("checkpoint_frequency", checkpoint_frequency, 1)
         self._frequency = checkpoint_frequency
+        self._unsaved: dict[str, Any] | None = None
+        """The last report, if it had no checkpoint."""
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         metrics = {**trainer.callback_metrics, "epoch": trainer.current_epoch, "step": trainer.global_step}
-        if (trainer.current_epoch + 1) % self._frequency:
+        if (done := trainer.current_epoch + 1) % self._frequency and done != trainer.max_epochs:
+            self._unsaved = metrics
             report(metrics)
-            return
-        # FSDP has every rank write to the path that rank 0 gave.
-        folder = os.path.join(tempfile.gettempdir(), trainer.strategy.broadcast(f"checkpoint-{uuid.uuid4().hex}"))
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        try:
-            trainer.save_checkpoint(os.path.join(folder, self.CHECKPOINT_NAME), weights_only=False)
+        else:
+            self._save(trainer, metrics)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._unsaved is not None:  # it stopped early
+            self._save(trainer, self._unsaved)
+
+    def _save(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        self._unsaved = None
+        with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=scratch_dir()) as folder:
+            trainer.save_checkpoint(_OwnPath(os.path.join(folder, self.CHECKPOINT_NAME)), weights_only=False)
             report(metrics, Checkpoint.from_directory(folder))
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def prepare_trainer(trainer: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import numbers
 import time
 from collections import defaultdict
@@ -75,13 +74,29 @@ class Timers:
 
 
 def combine(results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Sum the workers' samples and average their other numbers, leaving out NaN. The rest is the first worker's."""
-    combined = dict(results[0])
-    for name, first in results[0].items():
-        values = [result[name] for result in results if name in result]
-        if name == NUM_SAMPLES:
-            combined[name] = sum(values)
-        elif all(isinstance(value, numbers.Real) for value in values) and any(value != first for value in values):
-            known = [value for value in values if not math.isnan(value)]
-            combined[name] = sum(known) / len(known) if known else math.nan
-    return combined
+    """Sum the workers' samples, and average their other numbers as one worker would have, over all those samples."""
+    counts = [result.get(NUM_SAMPLES) for result in results]
+    known = [count for count in counts if isinstance(count, int | float)]
+    combined: dict[str, Any] = _mean(results, known if len(known) == len(counts) and any(known) else [1] * len(counts))
+    return combined | ({NUM_SAMPLES: sum(known)} if known else {})
+
+
+def _mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """What is not made of numbers is the first worker's. A NaN counts, or a worker that has diverged would not show."""
+    if all(isinstance(value, Mapping) for value in values):
+        parts: dict[Any, list[tuple[Any, float]]] = defaultdict(list)
+        for mapping, weight in zip(values, weights, strict=True):
+            for name, value in mapping.items():
+                parts[name].append((value, weight))
+        return {name: _mean(*zip(*pairs, strict=True)) for name, pairs in parts.items()}
+    if all(isinstance(value, numbers.Real) for value in values):
+        can_differ = any(value != values[0] for value in values)
+    else:
+        can_differ = all(_is_float_array(value) and value.shape == values[0].shape for value in values)
+    if not (can_differ and any(weights)):
+        return values[0]
+    return sum(value * weight for value, weight in zip(values, weights, strict=True) if weight) / sum(weights)
+
+
+def _is_float_array(value: Any) -> bool:
+    return hasattr(value, "shape") and "float" in str(getattr(value, "dtype", ""))

@@ -159,7 +159,11 @@ class TrainingOperator:
             output, target, loss = self._forward(batch)
         shape = tuple(getattr(output, "shape", ()))
         classifies = len(shape) > 1 and (shape[0], *shape[2:]) == tuple(target.shape) and not target.is_floating_point()
-        accuracy = (output.argmax(1) == target).float().mean().item() if classifies else math.nan
+        accuracy = math.nan
+        if classifies:
+            criterion = self._sole("criterion", listed(self._registered.criterion))
+            is_labelled = target != getattr(criterion, "ignore_index", -100)
+            accuracy = (output.argmax(1) == target)[is_labelled].float().mean().item()
         return {"val_loss": loss.item(), "val_accuracy": accuracy, NUM_SAMPLES: len(target)}
 
     def state_dict(self) -> Any:
@@ -198,11 +202,13 @@ class TrainingOperator:
         return type(cls.__name__, (cls,), {"setup": setup})
 
     def _forward(self, batch: Any) -> tuple[Any, Any, Any]:
+        from skate.train.torch._moving import to_device
+
         torch, registered = require("torch", "train"), self._registered
         model = self._sole("model", registered.replicas)
         criterion = self._sole("criterion", listed(registered.criterion))
         check_type("A batch", batch, (list, tuple), "inputs followed by a target, unless the operator handles batches")
-        *inputs, target = (item.to(self.device, non_blocking=True) if torch.is_tensor(item) else item for item in batch)
+        *inputs, target = to_device(batch, self.device, non_blocking=True) if self.use_gpu else batch
         with torch.autocast(self.device.type, torch.float16, enabled=self.use_fp16):
             output = model(*inputs)
             return output, target, criterion(output, target)

@@ -6,6 +6,7 @@ import copy
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -86,7 +87,12 @@ class Runner:
         return {"epoch": passes.epoch, **metrics}
 
     def validate(self, num_steps: int | None, profile: bool, info: dict[str, Any]) -> dict[str, Any]:
+        from skate.train.torch._loaders import count_new_batches
+
         batches = self._validation.take(num_steps)
+        # Not none at all, since in a first batch DDP may wait for every rank.
+        if num_steps is None and (count := count_new_batches(self._registered.validation_loader)):
+            batches = itertools.islice(batches, count)
         return self._timed("validation", profile, lambda: self._operator.validate(batches, info))
 
     def _timed(self, name: str, profile: bool, work: Callable[[], Any]) -> dict[str, Any]:
@@ -116,23 +122,45 @@ class Runner:
             "epoch": self._training.epoch,
             "position": self._training.position,
             "step": self._operator.global_step,
+            "samples_per_step": self._samples_per_step(),
         }
         own = {"operator": self._operator.state_dict(), "scaler": self._operator._scaler.state_dict()}
         return dump({"format_version": FORMAT_VERSION, **counts, **state, **own})
 
     def restore(self, snapshot: bytes) -> None:
-        state = parse(snapshot)
+        self._load(parse(snapshot))
+
+    def _load(self, state: Mapping[str, Any]) -> None:
         for part in _PARTS:
             registered, saved = getattr(self._registered, part), state.get(part, [])
             if len(registered) != len(saved):
                 raise ValueError(f"The state has {len(saved)} {part}, but the operator has {len(registered)}.")
             for each, own in zip(registered, saved, strict=True):
                 each.load_state_dict(own)
-        self._training.go_to(state.get("epoch", 0), state.get("position", 0))
+        position = state.get("position", 0)
+        if (before := state.get("samples_per_step")) and (now := self._samples_per_step()):
+            position = position * before // now  # with another number of workers, a step covers other samples
+        self._training.go_to(state.get("epoch", 0), position)
         self._operator.global_step = state.get("step", 0)
         if state.get("scaler"):
             self._operator._scaler.load_state_dict(state["scaler"])
         self._operator.load_state_dict(state.get("operator"))
+
+    def own_snapshot(self) -> bytes:
+        """What a new worker of this rank needs besides rank 0's snapshot."""
+        if get_context().world_rank == 0 or not self._operator._options.wrap_ddp:
+            return self.snapshot()
+        own = self._operator.state_dict()
+        return b"" if own is None else dump({"operator": own})
+
+    def restore_own(self, first: bytes, own: bytes) -> None:
+        self._load(parse(first) | (parse(own) if own else {}))
+
+    def _samples_per_step(self) -> int | None:
+        """Over all workers, if the loader is divided among them."""
+        loader = self._registered.train_loader
+        ranks = getattr(getattr(loader, "sampler", None), "num_replicas", None)
+        return ranks and ranks * (getattr(loader, "batch_size", None) or 1)
 
 
 def dump(state: Mapping[str, Any]) -> bytes:
@@ -159,10 +187,18 @@ def set_up(
     session.state["runner"] = Runner(operator_class(config, options))
 
 
-def call(method: str, args: tuple[Any, ...], with_snapshot: bool) -> tuple[Any, bytes | None]:
-    """Call a method of this rank's runner. Rank 0 may add its state, as the method left it."""
+@dataclass(frozen=True)
+class Outcome:
+    value: Any
+    snapshot: bytes = b""
+    weights: Any = None
+    """The backend's sample of them."""
+
+
+def call(method: str, args: tuple[Any, ...], with_snapshot: bool) -> Outcome:
+    """Call a method of this rank's runner, and perhaps add the rank's state, as the method left it."""
     session = rank_session()
     assert session is not None
     runner: Runner = session.state["runner"]
     value = getattr(runner, method)(*args)
-    return value, runner.snapshot() if with_snapshot and session.context.world_rank == 0 else None
+    return Outcome(value, runner.own_snapshot(), session.backend.sample_weights()) if with_snapshot else Outcome(value)

@@ -28,6 +28,8 @@ from skate.train._storage import Folder
 from skate.train.error import WorkerGroupError
 from skate.train.torch._backend import TorchBackend
 from skate.train.torch._config import TorchConfig
+from skate.train.torch._drift import DriftCheck
+from skate.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 logger = logging.getLogger("skate.train")
 
@@ -81,10 +83,9 @@ class TorchTrainer:
             resources_per_worker={"CPU": num_cpus_per_worker},
         )
         self._group: WorkerGroup | None = None
-        self._snapshot: bytes | None = None
-        """Rank 0's state after the last call that changed it, unless that call was told not to keep it."""
-        self._has_unsaved_work = False
-        self._why_unusable: str | None = None
+        self._snapshots: list[bytes] = []
+        """The ranks' states after the last call that changed them. All but the first have only what is their own."""
+        self._is_shut_down = False
         self._call("apply", _nothing, changes=True)
         self._scaling = replace(self._scaling, num_workers=(1, num_workers))  # a restart takes what is left
 
@@ -127,7 +128,7 @@ class TorchTrainer:
         return models[0] if len(models) == 1 else models
 
     def state_dict(self) -> dict[str, Any]:
-        return runner.parse(self._current_snapshot())
+        return runner.parse(self._snapshots[0])
 
     def load_state_dict(self, state_dict: Mapping[str, Any], blocking: bool = False) -> None:
         """It is loaded on return, whatever `blocking` says."""
@@ -143,7 +144,7 @@ class TorchTrainer:
     def save(self, checkpoint: str | os.PathLike[str]) -> str | os.PathLike[str]:
         """Write the state to this file, whole or not at all, and return its path."""
         file = Folder.at(checkpoint)
-        file.parent.make().write(file.name, self._current_snapshot())
+        file.parent.make().write(file.name, self._snapshots[0])
         return checkpoint
 
     def load(self, checkpoint: str | os.PathLike[str]) -> None:
@@ -159,7 +160,7 @@ class TorchTrainer:
     def shutdown(self, force: bool = False) -> None:
         """End the workers at once, whatever `force` says."""
         self._stop_group()
-        self._why_unusable = "it has been shut down"
+        self._is_shut_down = True
 
     @classmethod
     def as_trainable(
@@ -194,58 +195,72 @@ class TorchTrainer:
                 checkpoint.set_metadata({"iterations": iteration + 1})
                 _session.report(metrics, checkpoint)
 
-    def _current_snapshot(self) -> bytes:
-        if self._snapshot is None:
-            self._call("apply", _nothing, changes=True)
-        assert self._snapshot is not None
-        return self._snapshot
-
     def _call(self, method: str, *args: Any, changes: bool = False, retries: int = _RETRIES) -> list[Any]:
         """A call takes effect whole or not at all: after any failure, new workers start from the last snapshot."""
         attempts = itertools.count(1)
         while True:
             try:
-                outcomes = self._running_group().run(runner.call, method, args, changes and retries > 0)
+                outcomes = self._running_group().run(runner.call, method, args, changes)
+                if method == "train":
+                    _check_one_model(outcomes)
             except BaseException as error:
                 self._stop_group()
                 cause = next(iter(error.worker_failures.values())) if isinstance(error, WorkerGroupError) else error
                 if isinstance(cause, RayTaskError):
                     raise cause from None
                 was_death = isinstance(error, WorkerGroupError) and not isinstance(error, HopelessError)
-                if not was_death or self._why_unusable or next(attempts) > retries:
+                if not was_death or next(attempts) > retries:
                     raise
                 logger.warning("%s\nStarting new workers, and calling %s() again.", error, method)
             else:
                 if changes:
-                    self._snapshot, self._has_unsaved_work = outcomes[0][1], not retries
-                return [value for value, _ in outcomes]
+                    self._snapshots = [outcome.snapshot for outcome in outcomes]
+                return [outcome.value for outcome in outcomes]
 
     def _running_group(self) -> WorkerGroup:
-        if self._why_unusable:
-            raise RuntimeError(f"This trainer cannot be used, because {self._why_unusable}. Make another.")
+        if self._is_shut_down:
+            raise RuntimeError("This trainer cannot be used, because it has been shut down. Make another.")
         if self._group is None:
             self._group = group = WorkerGroup(self._scaling, TorchBackend(self._torch_config), _session.get_context())
             # A finalizer may run on any thread, even one that holds the locks that stopping needs.
             self._finalizer = weakref.finalize(self, threading.Thread(target=group.stop, daemon=True).start)
             self._finalizer.atexit = False
             group.run(runner.set_up, *self._recipe)
-            if self._snapshot is not None:
-                group.run(runner.call, "restore", (self._snapshot,), False)
+            if self._snapshots:
+                first = self._snapshots[0]
+                own = [b"", *self._snapshots[1:], *[b""] * len(group)][: len(group)]
+                group.run_each(runner.call, [("restore_own", (first, each), False) for each in own])
         return self._group
 
     def _stop_group(self) -> None:
         group, self._group = self._group, None
         if group is not None:
             self._finalizer.detach()
-            if self._has_unsaved_work:
-                self._why_unusable = "its workers ended with work that train(max_retries=0) had kept no copy of"
             group.stop()
 
 
+def _check_one_model(outcomes: list[runner.Outcome]) -> None:
+    if DriftCheck().find([outcome.weights for outcome in outcomes], None):
+        raise RuntimeError(
+            "The workers have drifted apart: each is training a model of its own, so this call has been undone. "
+            "Register every model, and train what register() returns, as in `self.model, self.optimizer = "
+            "self.register(models=model, optimizers=optimizer)`. If they are meant to differ, pass wrap_ddp=False."
+        )
+
+
 def _has_gpus() -> bool:
+    """Whether the cluster has a GPU, on a node whose torch could use it. The driver's machine may have neither."""
     if not skate.is_initialized():
         skate.init()
-    return bool(skate.cluster_resources().get("GPU")) and bool(require("torch", "train").cuda.is_available())
+    for node in skate.nodes():
+        if node["Alive"] and node["Resources"].get("GPU"):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            return bool(skate.get(skate.remote(num_cpus=0, scheduling_strategy=there)(_torch_has_cuda).remote()))
+    return False
+
+
+def _torch_has_cuda() -> bool:
+    return bool(require("torch", "train").backends.cuda.is_built())
 
 
 def _arguments(num_steps: int | None, profile: bool, info: Mapping[str, Any] | None) -> tuple[Any, ...]:

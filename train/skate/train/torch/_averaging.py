@@ -24,7 +24,10 @@ import torch.distributed as dist
 
 from skate.train.torch._backend import TorchBackend
 from skate.train.torch._mesh import Mesh
+from skate.train.torch._peers import gather
 
+_PRIVATE_NAMES = "_check_comm_hook", "_comm_hooks", "_get_ddp_logging_data"
+"""With a torch whose DDP lacks one of these, the process group averages."""
 _LINE_BYTES = 64
 _NOTE = struct.Struct("qq?")
 """A rank's model, the bytes that it has posted, and whether they are real rather than the zeros of a joined rank."""
@@ -34,6 +37,8 @@ def applies_to(model: Any) -> bool:
     """Whether the DDP model has dense CPU gradients, which its reducer averages over all ranks with no other hook."""
     return (
         sys.platform == "linux"
+        and all(hasattr(model, name) for name in _PRIVATE_NAMES)
+        and hasattr(torch._C, "_current_graph_task_id")
         and model.process_group is dist.group.WORLD
         and dist.get_world_size() > 1
         and all(each.device.type == "cpu" and each.is_floating_point() for each in _trained(model))
@@ -48,13 +53,13 @@ def attach(model: Any, backend: TorchBackend) -> None:
     rank, world_size, parameters = dist.get_rank(), dist.get_world_size(), _trained(model)
     # At worst each parameter is a bucket, with each of its pieces rounded up to a cache line.
     area_bytes = sum(_piece_bytes(each.nbytes, world_size) * world_size for each in parameters)
-    mesh = backend.mesh = backend.mesh or Mesh.connect(rank, _gather, backend.config.timeout_s)
+    mesh = backend.mesh = backend.mesh or Mesh.connect(rank, gather, backend.config.timeout_s)
     if mesh is not None and (memory := mesh.allocate(area_bytes * world_size)) is not None:
         model.register_comm_hook(Averager(mesh, memory, model, backend), _hook)
 
 
 def averager_of(model: Any) -> Averager | None:
-    return next((state for _, state in model._comm_hooks if isinstance(state, Averager)), None)
+    return next((state for _, state in getattr(model, "_comm_hooks", ()) if isinstance(state, Averager)), None)
 
 
 def _hook(averager, bucket):  # type: ignore[no-untyped-def]  # DDP refuses annotations that are strings
@@ -66,12 +71,6 @@ def _hook(averager, bucket):  # type: ignore[no-untyped-def]  # DDP refuses anno
 
 def _trained(model: Any) -> list[Any]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
-def _gather(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def _piece_bytes(bucket_bytes: int, world_size: int) -> int:
@@ -118,10 +117,10 @@ class Averager:
         # With these options, DDP does not always say which bucket is the last.
         one_by_one = model.static_graph or getattr(model, "skip_all_reduce_unused_params", False)
         if one_by_one or bucket.is_last():
-            self._average(copy_back=one_by_one, counts_joined=getattr(model, "_divide_by_initial_world_size", True))
+            self._average(copy_back=one_by_one)
         return future
 
-    def _average(self, copy_back: bool, counts_joined: bool) -> None:
+    def _average(self, copy_back: bool) -> None:
         posted, posted_bytes, world_size = self._posted, self._posted_bytes, self._mesh.size
         self._posted, self._posted_bytes = [], 0
         self._backend.averagings += 1
@@ -132,11 +131,13 @@ class Averager:
                 "The ranks are out of step: they are averaging the gradients of different models or parameters. "
                 "Every rank must call backward() for the same models in the same order."
             )
+        model: Any = self._model()
+        leaves_out_joined = 0 < sum(are_real) < world_size and not model._divide_by_initial_world_size
         for gradients, slots, _ in posted:
             torch.add(slots.incoming[0], gradients[slots.own], alpha=1 / world_size, out=slots.own_sum)
             for piece in slots.incoming[1:]:
                 slots.own_sum.add_(piece)
-            if not counts_joined and 0 < sum(are_real) < world_size:
+            if leaves_out_joined:
                 slots.own_sum.mul_(world_size / sum(are_real))
         self._mesh.exchange(b".")
         for gradients, slots, future in posted:

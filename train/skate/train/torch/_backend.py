@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import gc
+import importlib
 import os
 import re
 import socket
@@ -13,14 +14,20 @@ import sys
 from collections.abc import Collection, Sequence
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from skate._common.packages import require
 from skate.train._backend import UnusableSetup
+from skate.train._fusion import HAS_FUSED
 from skate.train._lockstep import Progress
+from skate.train._rank import rank_session
 from skate.train._seats import Seat
 from skate.train.torch._config import TorchConfig
+from skate.train.torch._drift import DriftCheck, Samples
 from skate.train.torch._mesh import Mesh
+
+if TYPE_CHECKING:
+    from skate.train.torch._weights import WeightWatch
 
 LOOPBACK = "127.0.0.1"
 
@@ -39,6 +46,11 @@ class TorchBackend:
         self.spins = False
         self.steps = self.averagings = 0
         self.mesh: Mesh | None = None
+        self.store: Any = None
+        self.seed_at_start: int | None = None
+        """torch's, by which to tell whether the program has given one."""
+        self._drift = DriftCheck()
+        self._weights: WeightWatch | None = None
         self._listener: socket.socket | None = None
         self._group: Any = None
 
@@ -49,7 +61,9 @@ class TorchBackend:
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            require("torch._dynamo", "train")  # optimizers and DDP import it
+            require("torch", "train")
+            with contextlib.suppress(ModuleNotFoundError):  # this only saves optimizers and DDP from importing it later
+                importlib.import_module("torch._dynamo")
             gc.freeze()
         except ModuleNotFoundError as error:
             raise UnusableSetup(str(error)) from None
@@ -65,6 +79,7 @@ class TorchBackend:
     def join(self, seat: Seat, rendezvous: tuple[str, int]) -> None:
         host, port = rendezvous
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+        os.environ.update(accelerate_variables(seat))
         _choose_interface(seat)
         torch = require("torch", "train")
         name = self._choose_backend(torch, seat)
@@ -72,14 +87,23 @@ class TorchBackend:
             torch.cuda.set_device(seat.gpu_indices[0])
         timeout = timedelta(seconds=self.config.timeout_s)
         serving = {} if self._listener is None else {"is_master": True, "master_listen_fd": self._listener.detach()}
-        store = torch.distributed.TCPStore(host, port, seat.world_size, timeout=timeout, **serving)
+        use_libuv = torch.__version__ >= (2, 13)  # in some older versions, it cannot take a socket
+        self.store = torch.distributed.TCPStore(
+            host, port, seat.world_size, timeout=timeout, use_libuv=use_libuv, **serving
+        )
         torch.distributed.init_process_group(
-            name, store=store, rank=seat.world_rank, world_size=seat.world_size, timeout=timeout
+            name, store=self.store, rank=seat.world_rank, world_size=seat.world_size, timeout=timeout
         )
         self.spins = name == "nccl"
         self._group = torch.distributed.group
+        self.seed_at_start = torch.initial_seed()
+        if seat.world_size > 1:
+            from skate.train.torch._weights import WeightWatch
+
+            self._weights = WeightWatch()
 
     def leave(self) -> None:
+        self.store = None
         if self._group is not None and self._group.WORLD is not None:
             require("torch", "train").distributed.destroy_process_group()
 
@@ -100,21 +124,33 @@ class TorchBackend:
     def progress(self) -> Progress:
         collectives = 0
         if self._group is not None and (world := self._group.WORLD) is not None:
-            with contextlib.suppress(RuntimeError):  # only Gloo, NCCL and a few others count them
+            with contextlib.suppress(RuntimeError, AttributeError):  # few backends count them, and in private
                 collectives = world._get_sequence_number_for_group()
         return Progress(self.steps, self.averagings, collectives)
 
-    def sample_weights(self) -> Any:
-        return None
+    def sample_weights(self) -> Samples:
+        session = rank_session()
+        has_fused = session is not None and HAS_FUSED in session.state
+        return None if self._weights is None or has_fused else self._weights.sample()
 
     def find_drift(self, samples: Sequence[Any], files: Sequence[Collection[str] | None] | None) -> str | None:
-        return None
+        return self._drift.find(samples, files)
 
     def is_in_collective(self, frame: FrameType) -> bool:
         return self._group is not None and any(part in frame.f_code.co_filename for part in _WAITING_CODE)
 
     def is_peer_failure(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError | ConnectionError) and _BROKEN_LINK.search(str(error)) is not None
+
+
+def accelerate_variables(seat: Seat) -> dict[str, str]:
+    """What Accelerate, and so Transformers, must be told to use the group and the rank's own device."""
+    if not seat.gpu_indices:
+        # Without this it takes each CPU rank for a whole program, and averages nothing.
+        return {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "cpu"} if seat.world_size > 1 else {}
+    variables = {"ACCELERATE_TORCH_DEVICE": f"cuda:{seat.gpu_indices[0]}"}
+    # Without this it gives DDP the local rank for a device, which is another's if ranks have fractions or several.
+    return variables | ({} if seat.gpu_indices[0] == seat.local_rank else {"ACCELERATE_BYPASS_DEVICE_MAP": "true"})
 
 
 def _address(seat: Seat) -> str:

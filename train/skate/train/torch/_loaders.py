@@ -2,104 +2,181 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import itertools
-import random
-from collections.abc import Iterator, MutableMapping
+import functools
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-import numpy
-import torch
 from torch.utils import data
 
-_COPIED_OPTIONS = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
-)
+from skate.train._rank import rank_session
+from skate.train.torch import _samplers
+from skate.train.torch._dealing import Dealer
+from skate.train.torch._epochs import Epochs
+from skate.train.torch._moving import to_device
+from skate.train.torch._peers import Peers
+from skate.train.torch._proxy import Proxy
+from skate.train.torch._streams import Stream
+
+_MOST_LOOKS = 16
+"""A program that takes the first batch more often than this is training on it, and so needs new draws."""
 
 
-def share(loader: Any, rank: int, world_size: int) -> Any:
-    """A loader like this one for one rank. Every rank's has the same length, so a few samples may come twice."""
+def prepare(loader: Any, divides: bool, device: Any, non_blocking: bool) -> Any:
+    """A copy of the loader, with its class and options. `device` is None if batches stay where they are."""
+    if divides and getattr(loader, "skate_undivided", None) is not None:
+        loader = loader.skate_undivided
+    prepared = copy.copy(loader)
+    prepared.__class__ = _prepared_class(type(loader))
+    prepared._iterator = None  # workers that persist belong to the original
+    if device is not None:
+        prepared.skate_move = functools.partial(to_device, device=device, non_blocking=non_blocking)
+    if prepared.skate_epochs is None:
+        prepared.skate_epochs, prepared.skate_undivided = Epochs(), None if divides else loader
+        # Through `vars`, because a loader refuses another sampler.
+        vars(prepared).update(_changes(loader, prepared.skate_epochs, divides))
+        if not hasattr(prepared.sampler, "set_epoch"):
+            vars(prepared).update(sampler=_TakesEpoch(prepared))
+    return prepared
+
+
+def _changes(loader: Any, epochs: Epochs, divides: bool) -> dict[str, Any]:
+    session = rank_session()
+    rank, world_size = (session.seat.world_rank, session.seat.world_size) if session else (0, 1)
+    dealer = Dealer(rank, world_size, loader.batch_size or 1, loader.drop_last)
+    group = session if divides and world_size > 1 else None
+    if isinstance(loader.dataset, data.IterableDataset):
+        # A loader divides a DataPipe by itself.
+        if group is None or isinstance(loader.dataset, data.IterDataPipe):
+            return {}
+        Peers(group)
+        return {"skate_stream": Stream(loader, dealer, epochs)}
     has_own_batches = loader.batch_sampler is not None and loader.batch_size is None
-    inner = getattr(loader.batch_sampler, "sampler", None) if has_own_batches else loader.sampler
-    if isinstance(loader.dataset, data.IterableDataset) or isinstance(inner, data.DistributedSampler):
-        return loader
-    options = {name: getattr(loader, name) for name in _COPIED_OPTIONS if hasattr(loader, name)}
-    if has_own_batches:
-        return data.DataLoader(loader.dataset, batch_sampler=_Share(loader.batch_sampler, rank, world_size), **options)
-    kind, sampler = type(loader.sampler), loader.sampler
-    is_shuffle = kind is data.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
-    if is_shuffle or kind is data.SequentialSampler:
-        sampler = data.DistributedSampler(loader.dataset, world_size, rank, shuffle=is_shuffle)
-    else:
-        sampler = _Share(sampler, rank, world_size)
-    return data.DataLoader(loader.dataset, loader.batch_size, sampler=sampler, drop_last=loader.drop_last, **options)
+    sampler = loader.batch_sampler if has_own_batches else loader.sampler
+    if _samplers.is_distributed(sampler):
+        return {"skate_before_pass": _EpochSetter(sampler, epochs)}
+    nature, peers = _samplers.known_nature(sampler), None
+    if group and (nature is None or nature.is_random):
+        if isinstance(sampler, Iterator) and type(sampler).__module__ == "builtins":  # the survey would use it up
+            sampler = list(sampler)
+        peers, nature = Peers(group), _samplers.survey(sampler, loader.dataset)
+    if nature is None or not divides:
+        return _with_sampler(loader, sampler, data.BatchSampler) if group else {}
+    share = _samplers.Share(sampler, dealer, epochs, peers, nature)
+    return {"skate_before_pass": share.settle_seed, **_with_sampler(loader, share, _samplers.Batches)}
 
 
-class _Share:
-    """Takes every n-th item of a user's own sampler, so that its weights, subset or batches still apply.
+def count_new_batches(loader: Any) -> int | None:
+    """How many come before one that only repeats another rank's, if this rank may have such a one."""
+    for share in (getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)):
+        if isinstance(share, _samplers.Share) and share.dealer.batch_size == 1 and isinstance(share.original, Sized):
+            return len(range(share.rank, len(share.original), share.num_replicas))
+    return None
 
-    The ranks must draw the same order. So the global random generators are seeded alike while it draws. It counts
-    epochs until `set_epoch` is called, or a sampler that draws a subset would draw the same one for ever.
-    """
 
-    def __init__(self, sampler: Any, rank: int, world_size: int) -> None:
-        self._sampler, self._rank, self._world_size = sampler, rank, world_size
-        self._epoch, self._counts_epochs = 0, True
+def _with_sampler(loader: Any, sampler: Any, batches: type) -> dict[str, Any]:
+    if loader.batch_size is not None:
+        return {"sampler": sampler, "batch_sampler": batches(sampler, loader.batch_size, loader.drop_last)}
+    return {"sampler" if loader.batch_sampler is None else "batch_sampler": sampler}
 
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch, self._counts_epochs = epoch, False
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)
 
-    def __len__(self) -> int:
-        return -(-len(self._sampler) // self._world_size)
+class _Outer(data.DataLoader):  # type: ignore[misc]
+    """Goes around the class of the user's loader. The names have a prefix so as not to hide any of its own."""
+
+    skate_undivided: Any = None
+    skate_epochs: Epochs | None = None
+    skate_before_pass: Callable[[], Any] | None = None
+    skate_move: Callable[[Any], Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        with _seeded(self._epoch):
-            items = list(self._sampler)
-        self._epoch += self._counts_epochs
-        padded = len(items) + -len(items) % self._world_size
-        yield from itertools.islice(itertools.cycle(items), self._rank, padded, self._world_size)
+        epochs = self.skate_epochs or Epochs()
+        changes = epochs.changes
+        if self.skate_before_pass:
+            self.skate_before_pass()
+        return _Pass(self, super().__iter__(), epochs, changes)
 
 
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+class _Inner(data.DataLoader):  # type: ignore[misc]
+    """Goes between the class of the user's loader and torch's."""
+
+    skate_stream: Stream | None = None
+
+    def __len__(self) -> int:
+        return int(super().__len__()) if self.skate_stream is None else len(self.skate_stream)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = None if self.skate_stream is None else self.skate_stream.begin_pass()
+        return super().__iter__() if batches is None else batches  # type: ignore[no-any-return]
 
 
-class OnDevice(data.DataLoader):  # type: ignore[misc]
-    """Moves each batch's tensors to a device, and is otherwise the loader that it wraps."""
+class PreparedLoader(_Outer, _Inner):
+    """A plain `DataLoader`, once it has been prepared."""
 
-    def __init__(self, loader: Any, device: Any, non_blocking: bool) -> None:
-        self.__dict__.update(vars(loader))
-        self._loader, self._device, self._non_blocking = loader, device, non_blocking
+
+@functools.cache
+def _prepared_class(kind: type) -> type:
+    if issubclass(kind, _Outer):
+        return kind
+    return PreparedLoader if kind is data.DataLoader else type(kind.__name__, (_Outer, kind, _Inner), {})
+
+
+class _Pass:
+    def __init__(self, loader: Any, batches: Iterator[Any], epochs: Epochs, changes_before: int) -> None:
+        self._loader, self._batches, self._move = loader, batches, loader.skate_move
+        self._epochs, self._changes_before, self._asked = epochs, changes_before, 0
+
+    def __iter__(self) -> _Pass:
+        return self
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._move, self._loader)
+    def __next__(self) -> Any:
+        self._asked += 1
+        batch = next(self._batches)
+        return batch if self._move is None else self._move(batch)
 
-    def _move(self, item: Any) -> Any:
-        if torch.is_tensor(item):
-            return item.to(self._device, non_blocking=self._non_blocking)
-        if callable(getattr(item, "to", None)):
-            return item.to(self._device)
-        if isinstance(item, MutableMapping):
-            moved = copy.copy(item)
-            moved.update({key: self._move(value) for key, value in item.items()})
-            return moved
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return type(item)(*map(self._move, item))
-        return type(item)(map(self._move, item)) if isinstance(item, list | tuple) else item
+    def __del__(self) -> None:
+        if self._asked <= 1 and self._epochs.changes == self._changes_before + 1:
+            self._epochs.take_back(_MOST_LOOKS)
+
+
+class _Counted(int):
+    """An epoch that the program did not give."""
+
+
+class _EpochSetter:
+    """Calls `set_epoch` on a distributed sampler of the user's, until the program does."""
+
+    def __init__(self, sampler: Any, epochs: Epochs) -> None:
+        inner = getattr(sampler, "sampler", None)
+        self._sampler, self._epochs = sampler if hasattr(sampler, "set_epoch") else inner, epochs
+        if hasattr(self._sampler, "set_epoch") and getattr(self._sampler, "epoch", None) == 0:
+            self._sampler.epoch = _Counted(0)
+
+    def __call__(self) -> None:
+        if isinstance(getattr(self._sampler, "epoch", None), _Counted):
+            self._sampler.set_epoch(_Counted(self._epochs.begin()[0]))
+
+
+class _TakesEpoch(Proxy):
+    """A loader's sampler, with a `set_epoch` that reaches whatever decides the order."""
+
+    def __init__(self, loader: Any) -> None:
+        inner = [getattr(each, "sampler", None) for each in (loader.batch_sampler, loader.sampler)]
+        deciders = (
+            [loader.dataset] if isinstance(loader.dataset, data.IterableDataset) else [loader.batch_sampler, *inner]
+        )
+        taker = next((each for each in deciders if hasattr(each, "set_epoch")), None)
+        super().__init__(loader.sampler, _epochs=loader.skate_epochs, _taker=taker)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.original)
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epochs.set(epoch)
+        if self._taker is not None:
+            self._taker.set_epoch(epoch)

@@ -58,7 +58,8 @@ def shard(model: Any, device: Any, options: dict[str, Any]) -> Any:
 def _count_step(model: Any) -> None:
     """Under `join` the ranks may take different numbers of steps."""
     trains = model.training and torch.is_grad_enabled() and model.require_backward_grad_sync
-    if trains and not model._join_config.enable and model.process_group is dist.group.WORLD:
+    may_be_uneven = getattr(getattr(model, "_join_config", None), "enable", True)
+    if trains and not may_be_uneven and model.process_group is dist.group.WORLD:
         session = rank_session()
         if session is not None and isinstance(session.backend, TorchBackend):
             session.backend.steps += 1

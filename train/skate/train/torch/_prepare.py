@@ -1,4 +1,4 @@
-"""What a training function calls to adapt its model and data. Outside a trainer, they stay as they are."""
+"""What a training function calls to adapt its model and data. Outside a trainer, it is the only rank."""
 
 from __future__ import annotations
 
@@ -33,19 +33,26 @@ def prepare_model(
     parallel_strategy: str | None = "ddp",
     parallel_strategy_kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Move the model to this rank's device and, when there are several ranks, wrap it in DDP or FSDP."""
+    """Move the model to this rank's device and, when there are several ranks, wrap it so that they train it together.
+
+    Call what this returns, and not the module inside it. `move_to_device` may also be a device. `parallel_strategy` is
+    "ddp" or "fsdp", whose constructor gets `parallel_strategy_kwargs`. None wraps nothing, and says that the ranks may
+    have different weights in this model, which is otherwise an error.
+    """
     torch = require("torch", "train")
     check_type("model", model, torch.nn.Module, "a torch.nn.Module")
     check_type("move_to_device", move_to_device, (bool, torch.device), "True, False or a torch.device")
     check_choice("parallel_strategy", parallel_strategy, ("ddp", "fsdp", None))
     device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
-    is_parallel = parallel_strategy is not None and get_context().world_size > 1
     if move_to_device:
         model = model.to(device)
-    if not is_parallel:
+    if get_context().world_size == 1:
         return model
-    from skate.train.torch import _parallel
+    from skate.train.torch import _parallel, _weights
 
+    if parallel_strategy is None:
+        _weights.leave_apart(model)
+        return model
     wrap = _parallel.replicate if parallel_strategy == "ddp" else _parallel.shard
     return wrap(model, device, dict(parallel_strategy_kwargs or {}))
 
@@ -53,16 +60,18 @@ def prepare_model(
 def prepare_data_loader(
     data_loader: Any, add_dist_sampler: bool = True, move_to_device: bool = True, auto_transfer: bool = True
 ) -> Any:
-    """Give this rank its share of the samples, in batches of the loader's size, on its device."""
+    """Give this rank its share of the samples, in batches of the loader's size, on its device.
+
+    Every rank must call this, unless `add_dist_sampler` is False, which leaves the samples undivided. A loader that
+    shuffles gets a new order for each pass, which follows its generator or `torch.manual_seed`, and which
+    `loader.sampler.set_epoch(n)` chooses. `auto_transfer` lets copies to a GPU overlap with other work.
+    """
     check_type("data_loader", data_loader, require("torch", "train").utils.data.DataLoader, "a torch DataLoader")
     from skate.train.torch import _loaders
 
-    context, device = get_context(), get_device()
-    if add_dist_sampler and context.world_size > 1:
-        data_loader = _loaders.share(data_loader, context.world_rank, context.world_size)
-    if move_to_device and device.type != "cpu":
-        return _loaders.OnDevice(data_loader, device, non_blocking=auto_transfer)
-    return data_loader
+    device = get_device()
+    moves = move_to_device and device.type != "cpu"
+    return _loaders.prepare(data_loader, add_dist_sampler, device if moves else None, non_blocking=auto_transfer)
 
 
 def enable_reproducibility(seed: int = 0) -> None:
