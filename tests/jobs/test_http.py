@@ -40,7 +40,7 @@ def test_the_requests_of_rays_client_get_exactly_the_keys_it_expects(head):
     assert head.http.post("/api/jobs/", json=body).json() == {"job_id": "old", "submission_id": "old"}
     with tail(head, "old") as messages:
         assert list(messages) == ["hello"]
-        assert messages.close_code == 1000
+        assert messages.protocol.close_code == 1000
     assert head.http.get("/api/jobs/old").json().items() >= {"type": "SUBMISSION", "status": "SUCCEEDED"}.items()
     assert head.http.get("/api/jobs/old/logs").json() == {"logs": "hello"}
     assert head.http.post("/api/jobs/old/stop").json() == {"stopped": False}

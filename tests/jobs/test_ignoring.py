@@ -51,7 +51,6 @@ def test_skates_own_files_are_never_shipped(shipped, tmp_path, monkeypatch):
     assert shipped(write(tmp_path / "home", dict.fromkeys(["state/jobs/log", "token", "main.py"], ""))) == ["main.py"]
 
 
-@pytest.mark.conformance
 def test_a_programs_folder_and_modules(start, tmp_path):
     write(tmp_path, {f"{name}/.rayignore": "secret" for name in ("code", "library")})
     write(tmp_path, dict.fromkeys(["code/secret", "code/a", "library/secret", "library/__init__.py", "library/b"], ""))

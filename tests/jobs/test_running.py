@@ -185,6 +185,16 @@ def test_stopping_lets_a_program_save_its_work(head, tmp_path):
     assert head.client.stop_job(id) is False
 
 
+def test_a_job_may_ask_for_longer_to_save_its_work(head):
+    command = "trap 'sleep 3.2; echo saved; exit' TERM; echo ready; sleep 600 & wait"
+    id = head.submit(command, runtime_env={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}})
+    head.wait_for(id, "ready")
+    head.client.stop_job(id)
+    assert head.finish(id)[1] == "ready\nsaved\n"
+    details, _ = head.finish(head.submit("true", runtime_env={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "long"}}))
+    assert "must be a number of seconds, not 'long'" in details.message
+
+
 def test_stopping_kills_what_ignores_sigterm(head):
     id = head.submit("trap '' TERM; setsid sleep 600 & echo $$ $! ready; wait")
     *pids, _ = head.wait_for(id, "ready").split()

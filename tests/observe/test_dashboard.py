@@ -69,7 +69,7 @@ class TestOnAHead:
             ),
             (
                 "Jobs",
-                f"bank running python main.py.*Files of.*outputs/bank-.*Output of bank.*waiting for {re.escape(MARKUP)}",
+                f"bank running python main.py.*Files.*outputs/bank-.*Output of bank.*waiting for {re.escape(MARKUP)}",
             ),
             ("Tasks", rf"Traceback.*return int\(text\).*ValueError.*{re.escape(MARKUP)}.*Latest failures"),
             ("Tasks&name=Account.transfer", "Deadlock.*queued at a worker"),

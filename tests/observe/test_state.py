@@ -13,6 +13,7 @@ import pytest
 
 import skate
 from skate._wire import limits
+from skate.cluster_utils import Cluster
 from skate.util import placement_group, state
 from support import until
 
@@ -246,3 +247,10 @@ def test_work_can_be_kept_out_of_the_lists(anywhere):
     skate.get([quiet.keep.remote(0), double.options(enable_task_events=False).remote(1)])
     skate.get(quiet.keep.options(enable_task_events=True).remote(0))
     assert states() == [("Keeper.keep", "FINISHED")]
+
+
+def test_a_program_that_has_left_is_not_said_to_have_succeeded():
+    with Cluster(initialize_head=True) as nodes:
+        program = f"import skate; skate.init({nodes.address!r}); raise SystemExit(3)"
+        assert subprocess.run([sys.executable, "-c", program]).returncode == 3
+        until(lambda: [job.status for job in state.list_jobs(address=nodes.address)] == ["ENDED"])

@@ -46,7 +46,7 @@ class Submission(msgspec.Struct):
             fields = msgspec.json.decode(body, type=dict[str, Any])
             _drop_rays_defaults(fields.get("runtime_env"))
             submission = cls.of(**fields)
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise ValueError(f"The body must be a JSON object that describes a job: {error}.") from None
         except (TypeError, OverflowError) as error:
             raise ValueError(str(error)) from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import selectors
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from skate._processes import kill_group, kill_strays
 from skate._session import connected_engine
 from skate._wire.launch import package_folder
 
-GRACE_S = 3.0
+_GRACE_VARIABLE, _USUAL_GRACE_S = "RAY_JOB_STOP_WAIT_TIME_S", "3"
 _CHUNK_BYTES = 64 * 1024
 
 
@@ -35,6 +36,9 @@ class Supervisor:
         self, command: str, runtime_env: dict[str, Any], metadata: dict[str, str], variables: dict[str, str | None]
     ) -> str:
         """Return this node's id. A variable that is None is taken away."""
+        if not re.fullmatch(r"\d+(\.\d*)?", grace := os.environ.get(_GRACE_VARIABLE, _USUAL_GRACE_S)):
+            raise ValueError(f"{_GRACE_VARIABLE} must be a number of seconds, not {grace!r}.")
+        self._grace_s = float(grace)
         engine = cast(ClientEngine, connected_engine())
         welcome, env = engine.welcome, engine.environments.base
         folder = Path(package_folder(welcome.session_dir, welcome.job))
@@ -87,11 +91,11 @@ class Supervisor:
 
     def stop(self) -> None:
         if self._deadline is None:
-            self._deadline = time.monotonic() + GRACE_S
+            self._deadline = time.monotonic() + self._grace_s
             for process in _living_descendants():
                 with contextlib.suppress(psutil.Error):
                     process.terminate()
-            self._sweeper.join(GRACE_S)
+            self._sweeper.join(self._grace_s)
             if self._process.returncode is None:
                 kill_group(self._process.pid)
 

@@ -107,7 +107,10 @@ def _jobs(observer: Observer, filters: list[Filter], limit: int) -> tuple[list[R
 
 def with_drivers(observer: Observer, submitted: Iterable[Row]) -> list[Row]:
     """Submitted jobs, and the other programs that have joined. The newest come first."""
-    drivers = {row["job_id"]: row for row in _gathered(observer, "drivers")[0]}
+    drivers = {  # a node does not see a program's exit code, so it cannot tell success from failure
+        row["job_id"]: row | {"status": "ENDED" if row["end_time"] else "RUNNING"}
+        for row in _gathered(observer, "drivers")[0]
+    }
     rows = []
     for job in submitted:
         own = {name: job[name] for name in KINDS["jobs"].fields if job.get(name) is not None}

@@ -39,7 +39,7 @@ class Blueprint:
     def check_fits(self, folder: Path) -> None:
         """Refuse saved weights that would load, because their shapes fit, and then mean something else."""
         saved = _files.read_json(folder / MODULE_FILE)
-        pairs = {}
+        pairs: dict[str, tuple[Any, Any]] = {}
         if self.actions["kind"] == saved["actions"]["kind"] == "Box":
             pairs["normalize_actions"] = saved["normalizes_actions"], self.normalizes_actions
         if self.network is None and "model" in saved:

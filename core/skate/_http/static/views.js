@@ -32,7 +32,7 @@ const STATES = {
   PENDING_ACTOR_TASK_ORDERING_OR_CONCURRENCY: "queued for its actor", PENDING_CREATION: "starting",
 };
 const TONES = {FINISHED: "good", SUCCEEDED: "good", ALIVE: "good", HEALTHY: "good", RUNNING: "busy", FAILED: "bad",
-  UNHEALTHY: "bad", DEPLOY_FAILED: "bad", DEAD: "over", STOPPED: "over", INTERRUPTED: "over"};
+  UNHEALTHY: "bad", DEPLOY_FAILED: "bad", DEAD: "over", STOPPED: "over", ENDED: "over", INTERRUPTED: "over"};
 
 function state(name, count) {
   const text = STATES[name] ?? name.toLowerCase().replaceAll("_", " ");
