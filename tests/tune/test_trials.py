@@ -448,7 +448,7 @@ def test_a_registered_environment_reaches_trials(fit):
     assert fit(lambda config: tune.registry.get_env_creator("double")(4))[0].metrics["_metric"] == 8
 
 
-def test_text_stays_text_in_progress_csv(in_process, fit):
+def test_text_stays_text_in_progress_csv(fit):
     (result,) = fit(lambda config: {"=name": config["text"], "loss": -1, "signed": "-2.5"}, {"text": "=1+1"})
     with open(Path(result.path, "progress.csv"), newline="") as file:
         (row,) = csv.DictReader(file)
