@@ -92,11 +92,9 @@ def test_hive_partitions(tmp_path, kind):
     getattr(data.from_items(rows), f"write_{kind}")(tmp_path / "out", partition_cols=["city", "year"])
     read = getattr(data, f"read_{kind}")
     assert os.listdir(tmp_path) == ["out"] and len(os.listdir(tmp_path / "out")) == 5
-    assert (
-        read(tmp_path / "out", partitioning=Partitioning("hive", field_types={"year": int})).sort("id").take_all()
-        == rows
-    )
-    assert read(tmp_path / "out").unique("year") == ["2020", "2021"]
+    assert read(tmp_path / "out").sort("id").take_all() == rows
+    as_text = Partitioning("hive", field_types={"year": str})
+    assert read(tmp_path / "out", partitioning=as_text).unique("year") == ["2020", "2021"]
     assert read(tmp_path / "out", partitioning=None).columns() == ["id"]
 
 
@@ -187,12 +185,14 @@ def test_a_write_that_fails_changes_nothing(tmp_path):
     assert names(tmp_path) == before
 
 
-def test_a_commit_that_fails_midway_is_undone(tmp_path):
+def test_a_commit_that_lacks_a_file_changes_nothing(tmp_path):
     (tmp_path / "old").touch()
     destination = Destination(Storage(), str(tmp_path), "overwrite")
     with pytest.raises(FileNotFoundError), destination.opened():
         open(f"{destination.staging}/here", "w").close()
-        destination.commit([{"name": name, "folder": "", "rows": 1} for name in ("here", "gone")], "csv")
+        destination.commit(
+            [{"name": name, "folder": "", "types": "", "size": 0, "rows": 1} for name in ("here", "gone")], "csv"
+        )
     assert names(tmp_path) == ["old"]
 
 

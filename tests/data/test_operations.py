@@ -294,3 +294,18 @@ def test_a_join_takes_suffixes_and_any_payload():
     with pytest.raises(TypeError, match="'id', which is int64, and 'id', which is string"):
         left.join(data.from_items([{"id": "1"}])).count()
     assert left.join(left.flat_map(lambda row: []), "left_outer").count() == 2
+
+
+def test_sums_of_integers_never_wrap():
+    big = data.from_items([{"k": 0, "x": 2**62}] * 3 + [{"k": 1, "x": 5}, {"k": 2, "x": None}])
+    for ds in (big.repartition(1), big.repartition(5)):
+        assert (ds.sum("x"), ds.sum("x", ignore_nulls=False)) == (3 * 2**62 + 5, None)
+        assert column(ds.groupby("k").sum("x"), "sum(x)") == [3 * 2**62, 5, None]
+        assert ds.mean("x") == 3 * 2**60 and ds.std("x") == pytest.approx(2**61)
+    assert repr(data.from_items([2**62, 2**62, -(2**62), 1], override_num_blocks=1).sum("item")) == repr(2**62 + 1)
+    assert big.repartition(1).union(data.from_items([{"k": 0, "x": 0.5}])).sum("x") == 3.0 * 2**62
+    x = data.expressions.col("x")
+    assert column(big.limit(1).with_column("y", 1 / x), "y") == [2.0**-62]
+    for wrapping in (x + x, x * 2, x * -2 // -1):
+        with pytest.raises(ValueError, match="overflow"):
+            big.with_column("y", wrapping).take_all()

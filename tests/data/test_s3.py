@@ -8,7 +8,7 @@ import pytest
 import skate
 from data.datasets import column
 from skate import data
-from skate.data._files import storage
+from skate.data._files import commits, storage
 
 boto3 = pytest.importorskip("boto3")
 moto_server = pytest.importorskip("moto.server")
@@ -53,6 +53,23 @@ def test_write_overwrite_and_read(server, kind):
     with pytest.raises(ZeroDivisionError):
         getattr(data.range(1).map(lambda row: 1 / 0), f"write_{kind}")(uri, mode="overwrite")
     assert len(keys(server, bucket)) == 2
+
+
+def test_a_write_needs_no_copy_on_the_server_and_survives_a_kill(server, monkeypatch):
+    """S3 refuses to copy or move an object of over 5 GiB."""
+    server.create_bucket(Bucket="large")
+    copies = []
+    monkeypatch.setattr("moto.s3.models.S3Backend.copy_object", lambda *args, **options: copies.append(args))
+    data.range(2).write_parquet(uri := "s3://large/t?region=us-east-1")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="do not append them again"):
+        patch.setattr(commits.Commit, "clear", lambda commit: 1 / 0)
+        data.range(3, override_num_blocks=2).write_parquet(uri, mode="overwrite")
+    assert column(data.read_parquet(uri)) == [0, 1, 2] and data.spreadsheets.file_format(uri) == "parquet"
+    data.range(1).write_parquet(uri)
+    assert column(data.read_parquet(uri)) == [0, 1, 2, 0] and not copies
+    assert [key for key in keys(server, "large") if "/." in key] == []
+    data.range(2).write_excel(book := "s3://large/t.xlsx?region=us-east-1")
+    assert column(data.read_excel(book)) == [0, 1]
 
 
 def test_anonymous_requests_are_unsigned(server):

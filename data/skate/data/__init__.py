@@ -11,10 +11,13 @@ from skate._common.packages import check_installed
 check_installed("data")
 
 # Arrow loads these on first use, which every new worker would pay for in its first task.
-import pandas  # noqa: F401
-import pyarrow.acero  # noqa: F401
+import pandas
+import pyarrow.acero
 
-from skate.data import _refused, aggregate, datasource, expressions, preprocessors
+# This makes pandas register its types with Arrow, which would otherwise read a Period as a bare integer.
+pyarrow.array(pandas.array([], "period[D]"))
+
+from skate.data import _refused, aggregate, datasource, expressions, preprocessors, spreadsheets
 from skate.data._options import ActorPoolStrategy, TaskPoolStrategy
 from skate.data.context import DataContext, ExecutionOptions
 from skate.data.dataset import Dataset, GroupedData, MaterializedDataset
@@ -35,6 +38,7 @@ from skate.data.read_api import (
     read_audio,
     read_binary_files,
     read_csv,
+    read_excel,
     read_images,
     read_json,
     read_lance,
@@ -73,6 +77,7 @@ __all__ = [
     "read_audio",
     "read_binary_files",
     "read_csv",
+    "read_excel",
     "read_images",
     "read_json",
     "read_lance",
@@ -80,6 +85,7 @@ __all__ = [
     "read_parquet",
     "read_text",
     "read_videos",
+    "spreadsheets",
 ]
 
 if not TYPE_CHECKING:

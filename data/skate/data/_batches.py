@@ -49,7 +49,7 @@ def _to_pandas(table: pa.Table) -> Any:
 
     special = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if columns.needs_objects(column):
+        if columns.needs_objects(column) and not columns.is_of_pandas(column.type):
             values = columns.to_values(column)
             if types.is_integer(column.type):
                 special[name] = pd.array(values, "UInt64" if types.is_uint64(column.type) else "Int64")

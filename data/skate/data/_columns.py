@@ -52,6 +52,11 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind))
 
 
+def is_of_pandas(kind: pa.DataType) -> bool:
+    """Periods and intervals, whose storage alone would be meaningless numbers."""
+    return isinstance(kind, pa.BaseExtensionType) and kind.extension_name.startswith("pandas.")
+
+
 def nan_as_null(column: Any) -> Any:
     if not types.is_floating(column.type) or types.is_float16(column.type):
         return column
@@ -65,6 +70,11 @@ def to_values(column: Any) -> list[Any]:
         return extensions.unpack_objects(whole(column))
     if is_tensor(kind):
         return list(extensions.unpack_tensors(whole(column), copy=True))
+    if is_of_pandas(kind):
+        return [
+            None if is_gap else one
+            for one, is_gap in zip(column.to_pandas(), column.is_null().to_pylist(), strict=True)
+        ]
     is_quick = is_text(kind) or (not column.null_count and (is_number(kind) or types.is_boolean(kind)))
     values: list[Any] = column.to_numpy(zero_copy_only=False).tolist() if is_quick else column.to_pylist()
     return values

@@ -139,14 +139,38 @@ class Count(_BuiltIn):
         return groups.reduce(states[0], "sum").cast(pa.int64())
 
 
+def _with_room(values: Any) -> Any:
+    """Arrow's sums of integers wrap around, so integers that could add up to so much become decimals."""
+    if not pa.types.is_integer(values.type) or values.type.bit_width < 64:
+        return values
+    largest = max(abs(bound or 0) for bound in pc.min_max(values).as_py().values())
+    return values if largest * len(values) < 2**63 else values.cast(pa.decimal128(38))
+
+
 class Sum(_BuiltIn):
+    """A sum of integers is exact. One that 64 bits cannot hold is a Python integer."""
+
     _label = "sum"
 
     def _requests(self, table: pa.Table) -> list[_Request]:
-        return [(self._numbers(table), "sum", self._options)]
+        return [(_with_room(self._numbers(table)), "sum", self._options)]
+
+    def _states(self, table: pa.Table, keys: pa.Table, results: list[Any]) -> list[Any]:
+        """Blocks of integers and of floats must agree on each state's type, so wide sums have a state of their own."""
+        is_wide = pa.types.is_decimal(results[0].type) and not pa.types.is_decimal(self._values(table).type)
+        if not is_wide:
+            return [results[0], pa.nulls(len(results[0]))]
+        return [pc.if_else(results[0].is_valid(), 0, None), results[0]]
 
     def _finish(self, groups: _Groups, states: list[Any]) -> Any:
-        return groups.reduce(states[0], "sum", self._options)
+        sums = groups.reduce(_with_room(states[0]), "sum", self._options)
+        if not pa.types.is_null(states[1].type):
+            wide = groups.reduce(states[1], "sum").fill_null(0)
+            kind = pa.float64() if pa.types.is_floating(sums.type) else pa.decimal256(40)
+            sums = pc.add(sums.cast(kind), wide.cast(kind))
+        if not pa.types.is_integer(states[0].type) or pa.types.is_integer(sums.type):
+            return sums
+        return columns.from_values([None if one is None else int(one) for one in sums.to_pylist()])
 
 
 class Min(_BuiltIn):

@@ -22,6 +22,8 @@ from skate.data._checks import names, refuse
 from skate.data._execution.blocks import Block, count_bytes, count_rows, cut_at
 from skate.data._execution.run import Downstream
 from skate.data._files import encoders
+from skate.data._files.excel_writing import MOST_ROWS, write_excel
+from skate.data._files.listing import EXACT
 from skate.data._files.storage import locate
 from skate.data._files.writing import Destination, Write
 from skate.data._operators.aggregating import aggregated
@@ -391,11 +393,19 @@ class Dataset(_Iterating, _Summarising):
     def write_csv(self, path: Any, *, compression: str | None = None, **options: Any) -> None:
         """It also takes `delimiter` and `include_header`, or the `write_options` of `pyarrow.csv`."""
         own = {name: options.pop(name) for name in encoders.CSV_OPTIONS if name in options}
-        self._write("write_csv", path, "csv", functools.partial(encoders.write_csv, own), compression, **options)
+        extension = "csv" if "write_options" in own else f"{EXACT}.csv"
+        self._write("write_csv", path, extension, functools.partial(encoders.write_csv, own), compression, **options)
 
     def write_json(self, path: Any, *, compression: str | None = None, **options: Any) -> None:
         """JSON Lines."""
         self._write("write_json", path, "json", encoders.write_json, compression, **options)
+
+    def write_excel(self, path: Any, *, sheet: str = "Sheet1", filesystem: Any = None) -> None:
+        """One .xlsx file with one sheet, which replaces any file of that name. Text such as `=1+1` stays text.
+
+        Raises ValueError if the rows are more than a sheet holds.
+        """
+        write_excel(self._table(self._plan.limit(MOST_ROWS + 1)), path, sheet=sheet, filesystem=filesystem)
 
     def _write(
         self,
@@ -422,7 +432,8 @@ class Dataset(_Iterating, _Summarising):
         check_optional_count("max_rows_per_file", max_rows_per_file, least or 1)
         partitions = names("partition_cols", partition_cols or (), may_be_empty=True)
         storage, folder = locate(path, filesystem)
-        destination, demand = Destination(storage, folder, mode), make_demand(method, storage.placement() | options)
+        destination = Destination(storage, folder, mode, partitions)
+        demand = make_demand(method, storage.placement() | options)
         step = Write(storage, destination.staging, encode, compression, partitions, max_rows_per_file, least or 1)
         plan = (Plan(Feed(self._plan)) if least else self._plan).then(step, demand)
         if destination.is_wanted():

@@ -25,11 +25,14 @@ def _add(left: Any, right: Any) -> Any:
 
 
 def _divide(left: Any, right: Any) -> Any:
-    return pc.divide(left.cast(pa.float64(), safe=False) if pa.types.is_integer(left.type) else left, right)
+    return pc.divide(
+        *(one.cast(pa.float64(), safe=False) if pa.types.is_integer(one.type) else one for one in (left, right))
+    )
 
 
 def _floor_divide(left: Any, right: Any) -> Any:
-    quotient = pc.divide(left, right)
+    are_whole = pa.types.is_integer(left.type) and pa.types.is_integer(right.type)
+    quotient = pc.divide_checked(left, right) if are_whole else pc.divide(left, right)
     if not pa.types.is_integer(quotient.type):
         return pc.floor(quotient)
     rest = pc.subtract(left, pc.multiply(quotient, right))  # Arrow rounds towards zero, and Python down

@@ -12,12 +12,13 @@ import pyarrow as pa
 from pyarrow import csv
 
 import skate
-from skate._common.checks import check_count, check_optional_count
+from skate._common.checks import check_choice, check_count, check_optional_count
 from skate._common.packages import require
 from skate.data import _batches as batches
 from skate.data._checks import check_columns, names, refuse
 from skate.data._execution.run import Sizing
 from skate.data._files.csv import CSV
+from skate.data._files.excel import Excel
 from skate.data._files.json import JSON
 from skate.data._files.lance import ReadLance
 from skate.data._files.lines import Text
@@ -148,10 +149,21 @@ def _types(column_types: Any) -> dict[str, pa.DataType]:
 
 
 def read_parquet(
-    paths: Any, *, columns: Sequence[str] | None = None, schema: Any = None, filter: Any = None, **options: Any
+    paths: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    schema: Any = None,
+    filter: Any = None,
+    coerce_int96_timestamp_unit: str = "us",
+    **options: Any,
 ) -> Dataset:
-    """`schema` is Arrow's, and all files are converted to it. `filter` is an expression of `pyarrow.compute`."""
-    plan = read_plan("read_parquet", paths, Parquet(schema, filter), options)
+    """`schema` is Arrow's, and all files are converted to it. `filter` is an expression of `pyarrow.compute`.
+
+    The INT96 times of Spark and Hive are read in microseconds, which hold any year. `coerce_int96_timestamp_unit="ns"`
+    keeps nanoseconds, and is right only for the years 1678 to 2261.
+    """
+    check_choice("coerce_int96_timestamp_unit", coerce_int96_timestamp_unit, ("s", "ms", "us", "ns"))
+    plan = read_plan("read_parquet", paths, Parquet(schema, coerce_int96_timestamp_unit), options, filter)
     return _selected(plan, columns, ["path"] if options.get("include_paths") else [])
 
 
@@ -171,7 +183,8 @@ def read_csv(
 ) -> Dataset:
     """The last three are those of `pyarrow.csv`, and the others are short for their most used fields.
 
-    `column_types=str` reads every column as text.
+    `column_types=str` reads every column as text. A title above the header is found unless `skip_rows` is given, and
+    the decimal mark unless `decimal_point` is. Raises ValueError, with the option to pass, if either is in doubt.
     """
     reading, converting = (
         copy.copy(read_options or csv.ReadOptions()),
@@ -179,9 +192,12 @@ def read_csv(
     )
     parsing = parse_options or csv.ParseOptions()
     check_optional_count("skip_rows", skip_rows, 0)
-    for name, value in {"delimiter": delimiter, "decimal_point": decimal_point}.items():
-        if value is not None and not (isinstance(value, str) and len(value.encode()) == 1 and value not in "\r\n"):
-            raise ValueError(f"{name} must be one ASCII character, not {value!r}.")
+    if delimiter is not None and not (
+        isinstance(delimiter, str) and len(delimiter.encode()) == 1 and delimiter not in "\r\n"
+    ):
+        raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}.")
+    decimal_point = decimal_point or (None if converting.decimal_point == "." else converting.decimal_point)
+    check_choice("decimal_point", decimal_point, (None, ".", ","))
     refuse(
         "read_csv",
         {name: getattr(converting, name) or None for name in ("include_missing_columns", "auto_dict_encode")},
@@ -192,8 +208,35 @@ def read_csv(
     delimiter = delimiter or (parse_options and parse_options.delimiter)
     is_all_text = column_types in (str, "string")
     kinds = converting.column_types | _types(None if is_all_text else column_types)
-    format = CSV(encoding or reading.encoding, delimiter, reading, parsing, converting, kinds, is_all_text)
+    encoding, finds_title = encoding or reading.encoding, skip_rows is None and not reading.skip_rows
+    format = CSV(encoding, delimiter, reading, parsing, converting, kinds, is_all_text, decimal_point, finds_title)
     return _selected(read_plan("read_csv", paths, format, options), converting.include_columns or None)
+
+
+def read_excel(
+    paths: Any,
+    *,
+    sheet: str | int | None = None,
+    column_types: Mapping[str, Any] | type[str] | None = None,
+    column_names: Sequence[str] | None = None,
+    skip_rows: int | None = None,
+    decimal_point: str | None = None,
+    **options: Any,
+) -> Dataset:
+    """One sheet of each .xlsx or .xlsm workbook. A formula gives the value that was saved with it.
+
+    `sheet` is a name or a place from 0, and is needed if several sheets have cells. The other options are those of
+    `read_csv`. The workbooks are read at once, in this process. Raises ValueError if one could mean two things.
+    """
+    check_optional_count("skip_rows", skip_rows, 0)
+    check_choice("decimal_point", decimal_point, (None, ".", ","))
+    is_all_text = column_types in (str, "string")
+    kinds, header = (
+        _types(None if is_all_text else column_types),
+        names("column_names", column_names or (), may_be_empty=True),
+    )
+    format = Excel(sheet, skip_rows, header, kinds, is_all_text, decimal_point)
+    return Dataset(read_plan("read_excel", paths, format, options))
 
 
 def read_json(

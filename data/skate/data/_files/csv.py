@@ -8,34 +8,48 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, types
 
 from skate.data import _columns as columns
 from skate.data import _tables as tables
-from skate.data._files.csv_layout import Layout, find_layout, find_record
+from skate.data._files.csv_layout import Layout, find_layout, find_record, without_spaces
+from skate.data._files.header import unnamed_column
 from skate.data._files.lines import LineFormat
-from skate.data._files.listing import BadFileError, File
-from skate.data._files.reading import Part, chosen_columns
+from skate.data._files.listing import BadFileError, File, extension_of
+from skate.data._files.number_columns import NumberColumn, find_numbers, misfit, without_nulls
+from skate.data._files.reading import Part, check_named, chosen_columns
 from skate.data._plan import Need
 
 _HEAD_BYTES = 2**17
+_SURE_EXTENSIONS = ("csv", "tsv", "psv")
 _END = "end of piece"
 _BLANK = "skate.blank"
-_ID = r"^\s*(-?0[0-9xX]|\+[0-9]{7,}\s*$)"
-_LONG_INTEGER = r"^\s*[-+]?[0-9]{16,}\s*$"
+_SEARCHED_BYTES = 2**28
+"""How much is read in search of the first values of columns that are empty in the sample."""
+_QUOTED = re.compile(rb'(?:"[^"]*")+')
 _IF_CUT_IN_A_CELL = "If a quoted cell holds many lines, pass parse_options=ParseOptions(newlines_in_values=True)."
 
 
 class _OpenQuote(Exception):
     """A piece has ended inside a quoted cell."""
+
+
+@dataclass
+class _Sample:
+    file: File
+    usual_mark: str | None
+    cells: pa.Table
+    """As text."""
+    kinds: dict[str, pa.DataType]
+    """What Arrow takes each column for."""
 
 
 @dataclass
@@ -46,8 +60,15 @@ class CSV(LineFormat):
     converting: Any
     column_types: Mapping[str, pa.DataType]
     is_all_text: bool
+    decimal_point: str | None
+    finds_title: bool
+    usual_mark: str | None = field(default=".", init=False)
+    _numbers: dict[str | None, dict[str, NumberColumn]] = field(default_factory=dict, init=False)
+    """Apart for the files that commas divide, where a point is the usual decimal mark, and for the others."""
+    _unseen: list[str] = field(default_factory=list, init=False)
+    """The columns in which no value was found, though there may be one further on."""
     _layouts: dict[str, Layout | None] = field(default_factory=dict, init=False)
-    extensions = ("csv", "tsv", "txt", "tab", "psv", "dat", "data")
+    extensions = (*_SURE_EXTENSIONS, "txt", "tab", "dat", "data")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_layouts": {}}
@@ -62,7 +83,9 @@ class CSV(LineFormat):
                 for piece in pieces:
                     if (head := head + piece).count(b"\n") > self.reading.skip_rows + 1 and head.strip():
                         break
-            self._layouts[file.path] = find_layout(file.path, head, self.delimiter, self.reading, self.parsing)
+            self._layouts[file.path] = find_layout(
+                file, head, self.delimiter, self.reading, self.parsing, self.finds_title
+            )
         return self._layouts[file.path]
 
     def next_record(self, file: File, data: bytes) -> int | None:
@@ -71,51 +94,83 @@ class CSV(LineFormat):
 
     def survey(self, files: Sequence[File]) -> list[Part]:
         chosen, size_bytes = self.sampled(files)
-        kinds: dict[str, pa.DataType] = {}
-        for schema in files[0].storage.each(functools.partial(self._infer, size_bytes), chosen):
-            for name, kind in zip(schema.names, schema.types, strict=True):
-                kinds[name] = _widest(kinds.get(name, kind), kind)
+        samples = [one for one in files[0].storage.each(functools.partial(self._sample, size_bytes), chosen) if one]
+        _check_related(samples)
+        kinds = _widened({}, samples)
+        check_named(files[0], self.column_types, kinds)
+        self.usual_mark = "." if all(one.usual_mark for one in samples) else None
         is_whole = len(chosen) == len(files) and all(
             one.size_bytes <= size_bytes and not one.compression for one in files
         )
+        if not is_whole:
+            samples += self._search(files, [name for name, kind in kinds.items() if types.is_null(kind)])
         # Text can hold whatever a column that is empty so far may have further on.
-        kinds |= {name: pa.string() for name, kind in kinds.items() if types.is_null(kind) and not is_whole}
-        if kinds and (unknown := self.column_types.keys() - kinds.keys()):
-            raise BadFileError(
-                files[0].path, f"column_types names {sorted(unknown)}, but the columns are {list(kinds)}."
-            )
-        self.schema = pa.schema((kinds | dict(self.column_types)).items())
+        kinds = _widened(kinds, samples) | dict.fromkeys(self._unseen, pa.string())
+        self.schema = pa.schema(self._with_numbers(kinds | dict(self.column_types), samples).items())
         return super().survey(files)
 
-    def _infer(self, size_bytes: int, file: File) -> pa.Schema:
+    def _sample(self, size_bytes: int, file: File) -> _Sample | None:
         if not (layout := self._layout(file)):
-            return pa.schema([])
-        if self.is_all_text:
-            return pa.schema((name, pa.string()) for name in _cell_names(layout) if not name.startswith(_BLANK))
-        kinds = {}
+            return None
         with contextlib.closing(self._parsed(Part(file, 0), layout, size_bytes, {})) as parsed:  # type: ignore[type-var]
-            data, cells = next(parsed)
-        guessed = self._parse(file, layout, data, self.column_types).schema
-        for name, column in zip(cells.column_names, cells.columns, strict=True):
-            kind = guessed.field(name).type
-            if name not in self.column_types:
-                if columns.is_number(kind):
-                    kind = _type_of(self._numbers(column, kind))
-                elif columns.is_text(kind) and layout.delimiter != "," and self.delimiter is None:
-                    self._check_decimal_comma(file, name, column)
-            kinds[name] = kind
-        return pa.schema(kinds.items())
+            return self._described(file, layout, *next(parsed))
 
-    def _check_decimal_comma(self, file: File, name: str, column: Any) -> None:
-        present = self._without_nulls(column).drop_null()
-        is_numeric = pc.all(pc.match_substring_regex(present, r"^-?[0-9.]+(,[0-9]+)?$")).as_py()
-        examples = present.filter(pc.match_substring(present, ","))[:1].to_pylist()
-        if is_numeric and examples and self.converting.decimal_point == ".":
-            raise BadFileError(
-                file.path,
-                f"its column {name!r} has values such as {examples[0]!r}. If they are numbers, pass "
-                f'decimal_point=",". If they are text, pass column_types={{{name!r}: "string"}}.',
-            )
+    def _described(self, file: File, layout: Layout, data: bytes, cells: pa.Table) -> _Sample:
+        kinds = dict.fromkeys(cells.column_names, pa.string())
+        if not self.is_all_text:
+            # Skate quotes all text and nothing else, so that a text such as "12" need not be taken for a number.
+            guessed = self._parse(file, layout, _QUOTED.sub(b"x", data) if file.is_exact else data, {}).schema
+            kinds = {name: guessed.field(name).type for name in kinds}
+        return _Sample(file, _usual_mark(file, layout), cells, kinds)
+
+    def _search(self, files: Sequence[File], names: list[str]) -> list[_Sample]:
+        """Further samples, with the first values of these columns."""
+        samples, left_bytes = [], _SEARCHED_BYTES
+        self._unseen = [name for name in names if name not in self.column_types]
+        for file in itertools.takewhile(lambda _: self._unseen, files):
+            if not (layout := self._layout(file)):
+                continue
+            for data, cells in self._parsed(Part(file, 0), layout, self.piece_bytes(Need(), left_bytes), {}):
+                present = [name for name in self._unseen if name in cells.column_names]
+                if found := [name for name in present if self._values(file, cells[name]).null_count < len(cells)]:
+                    samples.append(self._described(file, layout, data, cells.select(found)))
+                    self._unseen = [name for name in self._unseen if name not in found]
+                if (left_bytes := left_bytes - max(len(data), 2**20)) <= 0 or not self._unseen:
+                    return samples
+        self._unseen = []
+        return samples
+
+    def _with_numbers(self, kinds: dict[str, pa.DataType], samples: list[_Sample]) -> dict[str, pa.DataType]:
+        """Arrow's guesses, with the columns of numbers decided afresh."""
+        given = {name: kind for name, kind in self.column_types.items() if columns.is_number(kind)}
+        texts = {name for one in samples if one.file.is_exact for name in one.kinds if columns.is_text(one.kinds[name])}
+        settled = (kinds.keys() if self.is_all_text else {*self.column_types, *self._unseen, *texts}) - given.keys()
+        names = [name for name, kind in kinds.items() if columns.is_number(kind) or columns.is_text(kind)]
+        names = [name for name in names if name not in settled]
+        for usual in (".", None):
+            alike = [one for one in samples if one.usual_mark == usual]
+            sample = {
+                name: pa.chunked_array(
+                    [self._values(one.file, one.cells[name]) for one in alike if name in one.kinds],
+                    pa.string(),
+                )
+                for name in names
+            }
+            path = (alike or samples)[0].file.path if samples else ""
+            self._numbers[usual] = find_numbers(path, sample, given, self.decimal_point, usual)
+        for name in names:
+            found = [numbers[name].kind if name in numbers else pa.string() for numbers in self._numbers.values()]
+            kinds[name] = _widest(*found)
+        self._numbers = {
+            usual: {name: replace(one, kind=kinds[name]) for name, one in found.items() if kinds[name] != pa.string()}
+            for usual, found in self._numbers.items()
+        }
+        return kinds
+
+    def _values(self, file: File, cells: Any) -> Any:
+        """The cells of a column of numbers, with null for each that stands for a missing one."""
+        null_values = [one for one in self.converting.null_values if not (file.is_exact and one == "nan")]
+        return without_nulls(cells, null_values)
 
     def read(self, part: Part, need: Need, block_bytes: int) -> Iterator[pa.Table]:
         assert self.schema is not None
@@ -124,17 +179,23 @@ class CSV(LineFormat):
         if not (layout := self._layout(file)):
             yield tables.empty(pa.schema(kinds.items()))
             return
-        ours = {name for name, kind in kinds.items() if columns.is_number(kind) and name not in self.column_types}
-        arrows = {name: kind for name, kind in kinds.items() if name not in ours}
+        numbers = self._numbers[usual := _usual_mark(file, layout)]
+        arrows = {name: kind for name, kind in kinds.items() if name not in numbers}
         for _, cells in self._parsed(part, layout, self.piece_bytes(need, block_bytes), arrows):
             present = set(cells.column_names)
             made = {
                 name: cells[name] if name in present else pa.nulls(len(cells), kind) for name, kind in kinds.items()
             }
-            for name in ours & present:
-                if (numbers := self._numbers(cells[name], kinds[name])) is None:
-                    raise _misfit(file, name, kinds[name], self._first_misfit(cells[name], kinds[name]))
-                made[name] = numbers
+            for name in present.intersection(numbers, kinds):
+                made[name] = numbers[name].read(file.path, cells[name], functools.partial(self._values, file))
+            for name in present.intersection(self._unseen, kinds):
+                values = self._values(file, cells[name])
+                if values.null_count < len(values) and find_numbers(file.path, {name: values}, {}, None, usual):
+                    raise BadFileError(
+                        file.path,
+                        f"the column {name!r} is empty in the first {_SEARCHED_BYTES // 2**20} MiB, and has numbers "
+                        f"later. Give its type, as in column_types={{{name!r}: float}}.",
+                    )
             for name in present.difference(self.schema.names):
                 raise BadFileError(
                     file.path,
@@ -149,9 +210,10 @@ class CSV(LineFormat):
         held, skipped = b"", 0 if part.start else layout.header_bytes
         for piece in self.pieces(part, size_bytes):
             held, skipped = held + piece[skipped:], max(0, skipped - len(piece))
+            data = without_spaces(held, layout, self.parsing) if layout.is_spaced else held
             try:
                 cells = self._parse(
-                    part.file, layout, held, dict.fromkeys(_cell_names(layout), pa.string()) | dict(kinds)
+                    part.file, layout, data, dict.fromkeys(_cell_names(layout), pa.string()) | dict(kinds)
                 )
             except _OpenQuote:
                 continue
@@ -160,7 +222,7 @@ class CSV(LineFormat):
                     raise
                 raise BadFileError(part.file.path, f"{error.args[1]} {_IF_CUT_IN_A_CELL}") from None
             if not skipped:
-                yield held, _without_blanks(part.file, cells)
+                yield data, cells if part.file.is_exact else _without_blanks(part.file, cells)
             held = b""
         if held:
             is_cut = part.start > 0 or (part.stop is not None and part.stop < part.file.size_bytes)
@@ -189,6 +251,11 @@ class CSV(LineFormat):
 
         parsing.delimiter, parsing.newlines_in_values, parsing.invalid_row_handler = layout.delimiter, True, on_invalid
         converting.column_types, converting.include_columns = dict(kinds), []
+        if file.is_exact:
+            # An empty line is a null in a table of one column, and only a quoted cell is an empty text.
+            parsing.ignore_empty_lines, converting.quoted_strings_can_be_null = len(names) > 1, False
+            converting.null_values = [one for one in converting.null_values if one != "nan"]
+            converting.strings_can_be_null = True
         data += (b"" if data.endswith((b"\n", b"\r")) or not data else b"\n") + f"{end}\n".encode()
         reading = csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names)
         try:
@@ -199,66 +266,35 @@ class CSV(LineFormat):
             if not seen:
                 raise _OpenQuote from None
             if found := re.search(r"column #(\d+).*?value (.*)", str(error), re.DOTALL):
-                raise _misfit(file, names[int(found[1])], kinds[names[int(found[1])]], found[2]) from None
+                raise misfit(file.path, names[int(found[1])], kinds[names[int(found[1])]], found[2]) from None
             raise BadFileError(file.path, str(error)) from None
         if not seen:
             raise _OpenQuote
         return cells
 
-    def _without_nulls(self, cells: Any) -> Any:
-        is_null = pc.is_in(cells, pa.array(self.converting.null_values, pa.string()))
-        return pc.if_else(is_null, pa.scalar(None, pa.string()), cells) if pc.any(is_null).as_py() else cells
 
-    def _numbers(self, cells: Any, kind: pa.DataType) -> Any:
-        """None if that would lose something: a leading zero, or the last digits of a long id."""
-        cells = columns.whole(cells)
-        if self.converting.decimal_point != ".":
-            if pc.any(pc.match_substring(cells, ".")).as_py():
-                return None
-            cells = pc.replace_substring(cells, self.converting.decimal_point, ".")
-        if types.is_integer(kind) and not _may_be_ids(cells):
-            with contextlib.suppress(pa.ArrowInvalid):
-                return cells.cast(kind)
-        if _may_be_ids(cells) and _any_match(cells, _ID):
-            return None
-        cells = self._without_nulls(cells)
-        for trims in (False, True):
-            texts = self._without_nulls(pc.utf8_trim_whitespace(cells)) if trims else cells
-            for target in dict.fromkeys([kind, pa.float64()]):
-                with contextlib.suppress(pa.ArrowInvalid):
-                    numbers = texts.cast(target)
-                    is_large = types.is_floating(target) and (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**53
-                    return None if is_large and _any_match(texts, _LONG_INTEGER) else numbers
-        return None
-
-    def _first_misfit(self, cells: Any, kind: pa.DataType) -> str:
-        while len(cells) > 1:
-            half = len(cells) // 2
-            cells = cells[:half] if self._numbers(cells[:half], kind) is None else cells[half:]
-        return repr(cells[0].as_py())
+def _usual_mark(file: File, layout: Layout) -> str | None:
+    """Other delimiters are chosen above all where the comma is the decimal mark."""
+    return "." if layout.delimiter == "," or file.is_exact else None
 
 
-def _any_match(cells: Any, pattern: str) -> bool:
-    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
+def _check_related(samples: Sequence[_Sample]) -> None:
+    """Notes are kept beside tables, under the extensions that tables may have too."""
+    known = {name for one in samples if extension_of(one.file.path) in _SURE_EXTENSIONS for name in one.kinds}
+    for one in samples:
+        if known and known.isdisjoint(one.kinds):
+            raise BadFileError(
+                one.file.path,
+                f"it has none of the columns of the other files, {sorted(known)!r:.100}. If it is no table, leave it "
+                'out, as with file_extensions=["csv"]. Otherwise read it apart, and use union().',
+            )
 
 
-def _may_be_ids(cells: pa.Array) -> bool:
-    """A look at each cell's first two bytes, which is many times quicker than the pattern."""
-    _, offsets, data = cells.buffers()
-    if not (data and data.size and len(cells)):
-        return False
-    bounds, text = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset), np.frombuffer(data, np.uint8)
-    starts = bounds[:-1][np.diff(bounds) > 1]
-    first, second = text[starts], text[starts + 1]
-    is_negative_zero = (first == ord("-")) & (second == ord("0"))
-    third = text[np.minimum(starts[is_negative_zero] + 2, len(text) - 1)]
-    return bool(
-        ((first == ord("0")) & (second != ord("."))).any() or (first <= ord("+")).any() or (third != ord(".")).any()
-    )
-
-
-def _type_of(numbers: Any) -> pa.DataType:
-    return pa.string() if numbers is None else numbers.type
+def _widened(kinds: Mapping[str, pa.DataType], samples: Sequence[_Sample]) -> dict[str, pa.DataType]:
+    kinds = dict(kinds)
+    for sample in samples:
+        kinds |= {name: _widest(kinds.get(name, kind), kind) for name, kind in sample.kinds.items()}
+    return kinds
 
 
 def _widest(one: pa.DataType, other: pa.DataType) -> pa.DataType:
@@ -282,11 +318,7 @@ def _without_blanks(file: File, cells: pa.Table) -> pa.Table:
 
     for name in [name for name in cells.column_names if name.startswith(_BLANK)]:
         if not pc.all(is_empty(cells[name]), min_count=0).as_py():
-            raise BadFileError(
-                file.path,
-                f"column {int(name.removeprefix(_BLANK)) + 1} has values but no name. If a title stands above the "
-                "header, pass skip_rows=. Otherwise pass column_names=[...] and skip_rows=1.",
-            )
+            raise unnamed_column(file.path, int(name.removeprefix(_BLANK)))
         cells = cells.drop_columns(name)
     if cells.num_columns == 1:
         return cells
@@ -296,14 +328,6 @@ def _without_blanks(file: File, cells: pa.Table) -> pa.Table:
         if not pc.any(is_blank).as_py():
             return cells
     return cells.filter(pc.invert(is_blank))
-
-
-def _misfit(file: File, name: str, kind: pa.DataType, value: str) -> BadFileError:
-    return BadFileError(
-        file.path,
-        f"the column {name!r} is read as {kind}, but has the value {value:.80}. Give its type, as in "
-        f'column_types={{{name!r}: "string"}}.',
-    )
 
 
 def _uneven(file: File, layout: Layout, row: Any) -> BadFileError:

@@ -51,10 +51,14 @@ def _repetitive_columns(table: pa.Table) -> list[str] | bool:
     return [name for name in table.column_names if name not in is_plain or len(pc.unique(sample[name])) < _SAMPLE_ROWS]
 
 
-def write_csv(options: Mapping[str, Any], table: pa.Table, file: Any) -> None:
+def check_flat(holder: str, table: pa.Table) -> None:
     for one in table.schema:
         if types.is_nested(one.type) or isinstance(one.type, pa.BaseExtensionType):
-            raise TypeError(f"CSV cannot hold the column {one.name!r}, which is {one.type}. Use write_parquet().")
+            raise TypeError(f"{holder} cannot hold the column {one.name!r}, which is {one.type}. Use write_parquet().")
+
+
+def write_csv(options: Mapping[str, Any], table: pa.Table, file: Any) -> None:
+    check_flat("CSV", table)
     csv.write_csv(table, file, options.get("write_options") or csv.WriteOptions(**options))
 
 

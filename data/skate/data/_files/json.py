@@ -6,8 +6,10 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +19,19 @@ import pyarrow.compute as pc
 import pyarrow.json as arrow
 from pyarrow import types
 
+from skate.data import _columns as columns
 from skate.data import _tables as tables
 from skate.data._columns import ARROW_ERRORS
-from skate.data._files.lines import LineFormat
+from skate.data._files.lines import LineFormat, as_text
 from skate.data._files.listing import BadFileError, File
 from skate.data._files.reading import Part
 from skate.data._plan import Need
 
 _ROWS_AT_ONCE = 2**14
 _ONE_LINE = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*(\n|\Z)")
-_NAN = re.compile(rb'("(?:[^"\\]|\\.)*")|NaN')
+_NOT_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*")|NaN|Infinity')
+_OFFSET = r'[T :]\d\d(Z|[+-]\d\d(:?\d\d)?)"'
+_UTC = pa.timestamp("s", "UTC")
 _FIRST_NULL, _LATER_NULL = re.compile(rb"\s*null"), re.compile(rb"\}[ \t\r]*\n\s*null")
 _BY_HAND = "To keep such values, use read_text() and call json.loads in map()."
 
@@ -86,8 +91,11 @@ class JSON(LineFormat):
         try:
             table = _read_standard(data, parsing)
         except ARROW_ERRORS as error:
-            if b"NaN" in data and (standard := _NAN.sub(lambda found: found[1] or b"null", data)) != data:
-                return self._parse(file, standard, kinds)  # Python writes NaN, which JSON does not have
+            # Python writes NaN and Infinity, which JSON does not have. The largest float stands in for the second.
+            if b"NaN" in data and (standard := _replaced(data, b"NaN", b"null")) != data:
+                return self._parse(file, standard, kinds)
+            if b"Infinity" in data and (standard := _replaced(data, b"Infinity", b"%r" % sys.float_info.max)) != data:
+                return _with_leaves(self._parse(file, standard, kinds), _unbounded)
             raise BadFileError(file.path, _explained(str(error), data)) from None
         for name, column in zip(table.column_names, table.columns, strict=True):
             if name not in self.column_types and _may_be_rounded(column):
@@ -98,7 +106,52 @@ class JSON(LineFormat):
                             f"the column {name!r} has the integer {number}, which would be rounded to a float. Give "
                             f'its type, as in column_types={{{name!r}: "uint64"}}. {_BY_HAND}',
                         )
+        timed = [name for name in table.column_names if name not in kinds and "timestamp" in str(table[name].type)]
+        if timed and pc.match_substring_regex(as_text(data), _OFFSET)[0].as_py():
+            # Arrow applies offsets, and then forgets that there were any.
+            texts = _with_leaves(table.select(timed), _times_as_text).schema
+            again = self._parse(file, data, dict(zip(texts.names, texts.types, strict=True)) | dict(kinds))
+            for name in timed:
+                table = tables.with_column(table, name, again[name].cast(_zoned(table[name].type, again[name])))
         return table
+
+
+def _replaced(data: bytes, word: bytes, value: bytes) -> bytes:
+    return _NOT_FINITE.sub(lambda found: value if found[0] == word else found[0], data)
+
+
+def _with_leaves(table: pa.Table, change: Callable[[pa.Array], pa.Array]) -> pa.Table:
+    def changed(array: pa.Array) -> pa.Array:
+        if types.is_struct(array.type) and array.type.num_fields:
+            names = [one.name for one in array.type]
+            return pa.StructArray.from_arrays(list(map(changed, array.flatten())), names, mask=array.is_null())
+        if types.is_list(array.type):
+            return pa.ListArray.from_arrays(array.offsets, changed(array.values), mask=array.is_null())
+        return change(array)
+
+    return pa.table([changed(columns.whole(column)) for column in table.columns], table.column_names)
+
+
+def _unbounded(leaf: pa.Array) -> pa.Array:
+    if not types.is_float64(leaf.type):
+        return leaf
+    return pc.if_else(pc.equal(pc.abs(leaf), sys.float_info.max), pc.multiply(leaf, math.inf), leaf)
+
+
+def _times_as_text(leaf: pa.Array) -> pa.Array:
+    return leaf.cast(pa.string()) if types.is_timestamp(leaf.type) else leaf
+
+
+def _zoned(kind: pa.DataType, texts: Any) -> pa.DataType:
+    """Times that all have offsets are in UTC. If only some have, they stay text."""
+    if types.is_struct(kind):
+        return pa.struct((one.name, _zoned(one.type, pc.struct_field(texts, [one.name]))) for one in kind)
+    if types.is_list(kind):
+        return pa.list_(_zoned(kind.value_type, pc.list_flatten(texts)))
+    for fitting in (kind, _UTC):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return texts.cast(fitting).type
+    return pa.string()
 
 
 def _read_standard(data: bytes, parsing: arrow.ParseOptions) -> pa.Table:
@@ -181,7 +234,7 @@ def _widest(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         kinds = {field.name: field.type for field in one}
         kinds |= {field.name: _widest(kinds.get(field.name, field.type), field.type) for field in other}
         return None if any(kind is None for kind in kinds.values()) else pa.struct(kinds.items())
-    if {one, other} == {pa.string(), pa.timestamp("s")}:
+    if one != other and {one, other} <= {pa.string(), pa.timestamp("s"), _UTC}:
         return pa.string()
     return tables.promoted(one, other)
 
@@ -195,7 +248,8 @@ def _unified(file: File, known: pa.Schema, found: pa.Schema, is_sample: bool = F
         if not is_sample and types.is_timestamp(before) and widest != before and name in known.names:
             raise BadFileError(
                 file.path,
-                f'the column {name!r} began with times, and has other text. Pass column_types={{{name!r}: "string"}}.',
+                f"the column {name!r} began with times, and has other text, or times both with and without "
+                f'an offset. Pass column_types={{{name!r}: "string"}}.',
             )
         kinds[name] = widest
     return pa.schema(kinds.items())

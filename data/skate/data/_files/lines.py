@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import codecs
 import itertools
+import lzma
 import math
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -84,7 +86,7 @@ class LineFormat(Format):
             raise BadFileError(
                 file.path, f"it is not {self.encoding} text ({error}). Pass its own encoding=."
             ) from None
-        except OSError as error:
+        except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile) as error:
             raise BadFileError(file.path, str(error)) from None
         return data
 
@@ -126,7 +128,7 @@ def _checked(file: File, data: bytes, encoding: str) -> bytes:
         raise BadFileError(
             file.path,
             f'it is not {encoding} text. Pass its encoding, as in encoding="cp1252" or encoding="utf-16". If it is '
-            "compressed, its name must end in .gz, .bz2, .lz4 or .zst.",
+            "compressed, its name must say so, as .gz does. A workbook is read with read_excel().",
         )
     return data
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,9 @@ class Binary(Format):
     schema = pa.schema([("bytes", pa.large_binary())])
 
     def read(self, part: Part, need: Need, block_bytes: int) -> Iterator[pa.Table]:
-        yield pa.table([[part.file.content()]], schema=self.schema)
+        # An archive may hold many files, so its bytes are the archive's own.
+        file = replace(part.file, compression=None) if part.file.compression in ("zip", "snappy") else part.file
+        yield pa.table([[file.content()]], schema=self.schema)
 
 
 class NumPy(Format):
@@ -53,6 +55,7 @@ class Images(Format):
             image = pillow.open(io.BytesIO(part.file.content()))
         except pillow.UnidentifiedImageError:
             raise BadFileError(part.file.path, "it is not an image in a format that Pillow knows.") from None
+        require("PIL.ImageOps").exif_transpose(image, in_place=True)  # a phone stores its photos lying on their side
         if self.mode or image.mode == "P":  # a palette's indices are of no use without the palette
             image = image.convert(self.mode)
         if self.size:

@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import types
 
-from skate.data import _columns as columns
 from skate.data import _tables as tables
 from skate.data._columns import ARROW_ERRORS
-from skate.data._extensions import OBJECT, holds_objects
+from skate.data._extensions import holds_objects
 from skate.data._files.listing import BadFileError, File
-from skate.data._files.reading import Format, Part, chosen_columns
+from skate.data._files.reading import Format, Part, chosen_columns, unified
 from skate.data._plan import Need
 
 
 @dataclass
 class Parquet(Format):
     given_schema: pa.Schema | None = None
-    condition: Any = None
+    int96_unit: str = "us"
+    """Arrow's own default of nanoseconds wraps around outside the years 1677 to 2262."""
     extensions = ("parquet", "parq", "pq", "pqt")
 
     def survey(self, files: Sequence[File]) -> list[Part]:
         """Each row group is a part."""
-        footers = files[0].storage.each(_footer, files)
+        footers = files[0].storage.each(functools.partial(_footer, self.int96_unit), files)
         schemas = {file.path: schema for file, (schema, _) in zip(files, footers, strict=True)}
-        self.schema = _unified(schemas) if self.given_schema is None else self.given_schema.remove_metadata()
-        parts = [part for _, some in footers for part in some]
-        return parts if self.condition is None else [replace(part, rows=None) for part in parts]
+        self.schema = unified(schemas, "schema") if self.given_schema is None else self.given_schema.remove_metadata()
+        return [part for _, some in footers for part in some]
 
     def divide(self, parts: Sequence[Part], size_bytes: int) -> list[Part]:
         merged = [parts[0]]
@@ -47,7 +47,7 @@ class Parquet(Format):
 
     def read(self, part: Part, need: Need, block_bytes: int) -> Iterator[pa.Table]:
         assert self.schema is not None
-        names = self.schema.names if self.condition is not None else chosen_columns(self.schema, need)
+        names = chosen_columns(self.schema, need)
         schema, groups = pa.schema(map(self.schema.field, names)), list(range(part.start, part.stop or 0))
         if not groups:
             yield tables.empty(schema)
@@ -56,23 +56,53 @@ class Parquet(Format):
             if source.size() != part.file.size_bytes and not part.file.compression:
                 raise BadFileError(part.file.path, "it has changed since the dataset was made. Read it again.")
             is_local = part.file.storage.is_local
-            file = pq.ParquetFile(source, pre_buffer=not is_local, buffer_size=2**20 * is_local)
+            file = _opened(source, self.int96_unit, pre_buffer=not is_local, buffer_size=2**20 * is_local)
             own = file.schema_arrow.names
             present = [name for name in names if name in own] or own[:1]
             rows = sum(file.metadata.row_group(group).num_rows for group in groups)
             at_once = max(1, min(need.most_rows or rows, rows * 2 * block_bytes // max(1, part.size_bytes)))
+            indexes = {name: values for name, values in _range_indexes(file).items() if name in names}
+            start = sum(file.metadata.row_group(group).num_rows for group in range(part.start)) if indexes else 0
             for batch in file.iter_batches(at_once, groups, present, use_threads=False):
-                table = tables.conform(pa.Table.from_batches([batch]).replace_schema_metadata(), schema)
-                yield table if self.condition is None else table.filter(self.condition)
+                table = pa.Table.from_batches([batch]).replace_schema_metadata()
+                for name, values in indexes.items():
+                    some = values[start : start + len(batch)]
+                    table = table.append_column(name, pa.array(np.arange(some.start, some.stop, some.step)))
+                start += len(batch)
+                yield tables.conform(table, schema)
 
 
-def _footer(file: File) -> tuple[pa.Schema, list[Part]]:
+def _opened(source: Any, int96_unit: str, **options: Any) -> pq.ParquetFile:
+    return pq.ParquetFile(source, coerce_int96_timestamp_unit=int96_unit, **options)
+
+
+def _range_indexes(file: pq.ParquetFile) -> dict[str, range]:
+    """pandas stores a RangeIndex in the footer alone. One that has a name is data."""
+    described = json.loads((file.metadata.metadata or {}).get(b"pandas", "{}")).get("index_columns", ())
+    named = [one for one in described if isinstance(one, dict) and one["name"] is not None]
+    found = {str(one["name"]): range(one["start"], one["stop"], one["step"]) for one in named}
+    # A file that holds only some of the frame's rows keeps the footer, which then does not say which.
+    rows, own = file.metadata.num_rows, file.schema_arrow.names if found else ()
+    return {name: values for name, values in found.items() if len(values) == rows and name not in own}
+
+
+def _unwrapped(file: File) -> File:
+    """In a name such as x.parquet.gzip, the ending usually tells how the columns are compressed, not the file."""
+    if file.compression:
+        with (plain := replace(file, compression=None)).stream() as stream:
+            if stream.read(4) == b"PAR1":
+                return plain
+    return file
+
+
+def _footer(int96_unit: str, file: File) -> tuple[pa.Schema, list[Part]]:
     if not file.size_bytes:
         return pa.schema([]), [Part(file, 0, 0, 0, 0)]
     try:
-        with file.seekable() as source:
-            opened = pq.ParquetFile(source)
-            schema, footer = opened.schema_arrow, opened.metadata
+        with (file := _unwrapped(file)).seekable() as source:
+            opened = _opened(source, int96_unit)
+            indexes = (pa.field(name, pa.int64()) for name in _range_indexes(opened))
+            schema, footer = pa.schema([*opened.schema_arrow, *indexes]), opened.metadata
     except (*ARROW_ERRORS, OSError) as error:
         raise BadFileError(file.path, str(error)) from None
     if any(map(holds_objects, schema.types)):
@@ -87,22 +117,3 @@ def _footer(file: File) -> tuple[pa.Schema, list[Part]]:
             Part(file, max(group.total_byte_size, 8 * group.num_rows * len(schema)), group.num_rows, at, at + 1)
         )
     return schema, parts or [Part(file, 0, 0, 0, 0)]
-
-
-def _unified(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
-    kinds: dict[str, tuple[pa.DataType, str]] = {}
-    for schema, paths in itertools.groupby(schemas, schemas.__getitem__):
-        path = next(paths)
-        for name, kind in zip(schema.names, schema.types, strict=True):
-            before, other = kinds.setdefault(name, (kind, path))
-            both = before, kind
-            is_widened = all(types.is_struct(one) or columns.is_list(one) for one in both)
-            common = (is_widened and tables.promoted(*both)) or tables.common_type(*both)
-            if common == OBJECT:
-                raise BadFileError(
-                    path,
-                    f"its column {name!r} is {kind}, but in {other} it is {before}. Pass schema= with the type that "
-                    "both should have.",
-                )
-            kinds[name] = common, other if common == before else path
-    return pa.schema((name, kind) for name, (kind, _) in kinds.items())

@@ -6,18 +6,22 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import pyarrow as pa
+from pyarrow import types
 
 from skate._common.checks import check_choice, check_optional_count
+from skate.data import _columns as columns
 from skate.data import _tables as tables
 from skate.data._columns import ARROW_ERRORS
 from skate.data._execution.blocks import Call
 from skate.data._execution.run import Downstream, Run
+from skate.data._extensions import OBJECT
 from skate.data._files.listing import BadFileError, File, list_files
+from skate.data._files.partitions import partition_values
 from skate.data._files.storage import locate
 from skate.data._options import make_demand
 from skate.data._plan import Need, Plan, Source
@@ -66,8 +70,33 @@ def chosen_columns(schema: pa.Schema, need: Need) -> list[str]:
     return [name for name in schema.names if need.columns is None or name in need.columns] or schema.names[:1]
 
 
-def read_plan(function: str, paths: Any, format: Format, options: Mapping[str, Any]) -> Plan:
-    """`options` are those that all readers take."""
+def unified(schemas: Mapping[str, pa.Schema], option: str) -> pa.Schema:
+    """The schema that holds those of all these files. `option` is how a user would give another."""
+    kinds: dict[str, tuple[pa.DataType, str]] = {}
+    for schema, paths in itertools.groupby(schemas, schemas.__getitem__):
+        path = next(paths)
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            before, other = kinds.setdefault(name, (kind, path))
+            both = before, kind
+            is_widened = all(types.is_struct(one) or columns.is_list(one) for one in both)
+            common = (is_widened and tables.promoted(*both)) or tables.common_type(*both)
+            if common == OBJECT:
+                raise BadFileError(
+                    path,
+                    f"its column {name!r} is {kind}, but in {other} it is {before}. Pass {option}= with the type that "
+                    "both should have.",
+                )
+            kinds[name] = common, other if common == before else path
+    return pa.schema((name, kind) for name, (kind, _) in kinds.items())
+
+
+def check_named(file: File, column_types: Collection[str], present: Collection[str]) -> None:
+    if present and (unknown := {*column_types} - {*present}):
+        raise BadFileError(file.path, f"column_types names {sorted(unknown)}, but the columns are {list(present)}.")
+
+
+def read_plan(function: str, paths: Any, format: Format, options: Mapping[str, Any], condition: Any = None) -> Plan:
+    """`options` are those that all readers take. `condition` is an expression of Arrow's that rows must meet."""
     rest = dict(options)
     filesystem, extensions = rest.pop("filesystem", None), rest.pop("file_extensions", None)
     ignores_missing, has_paths = rest.pop("ignore_missing_paths", False), rest.pop("include_paths", False)
@@ -84,8 +113,8 @@ def read_plan(function: str, paths: Any, format: Format, options: Mapping[str, A
     extras: dict[str, dict[str, pa.Scalar]] = {}
     if partitioning:
         base = locate(partitioning.base_dir, filesystem)[1] if partitioning.base_dir else ""
-        extras = {file.path: found for file in files if (found := partitioning._values(file.path, base))}
-    read = Read(format, format.survey(files), extras, has_paths, count, shuffle is not None)
+        extras = partition_values(partitioning, files, base)
+    read = Read(format, format.survey(files), extras, has_paths, count, shuffle is not None, condition)
     if has_paths and format.schema is not None and "path" in format.schema.names:
         raise ValueError("include_paths would replace the files' own column 'path'.")
     return Plan(read, (), make_demand(function, files[0].storage.placement() | rest))
@@ -108,6 +137,7 @@ class Read(Source):
     has_paths: bool = False
     count: int | None = None
     shuffles: bool = False
+    condition: Any = None
 
     @property
     def name(self) -> str:
@@ -120,7 +150,7 @@ class Read(Source):
 
     def known_rows(self) -> int | None:
         rows = [part.rows for part in self.parts]
-        return None if None in rows else sum(filter(None, rows))
+        return None if None in rows or self.condition is not None else sum(filter(None, rows))
 
     def known_schema(self) -> pa.Schema | None:
         if (own := self.format.schema) is None:
@@ -141,6 +171,8 @@ class Read(Source):
         schema = self.known_schema()
         if need.columns is not None and not (schema is not None and need.columns <= set(schema.names)):
             need = Need(None, need.least_rows, need.most_rows)  # so that an error can list the columns that exist
+        if self.condition is not None:
+            need = replace(need, columns=None)
         total = sum(part.size_bytes for part in self.parts)
         count, rows = run.sizing.count(total), self.known_rows()
         count = self.count or (count if rows is None else max(1, min(count, rows // need.least_rows)))
@@ -159,7 +191,7 @@ class Read(Source):
 
     def _reader(self, parts: list[Part], need: Need, block_bytes: int) -> _Reader:
         extras = [self.extras.get(part.file.path, {}) for part in parts]
-        return _Reader(self.format, parts, extras, self._added, self.has_paths, need, block_bytes)
+        return _Reader(self.format, parts, extras, self._added, self.has_paths, need, block_bytes, self.condition)
 
 
 def _shared(parts: list[Part], count: int) -> list[list[Part]]:
@@ -183,6 +215,7 @@ class _Reader:
     has_paths: bool
     need: Need
     block_bytes: int
+    condition: Any
 
     @property
     def sources(self) -> list[str]:
@@ -199,7 +232,7 @@ class _Reader:
                         table = table.append_column(
                             one, pa.repeat(values.get(one.name, pa.scalar(None, one.type)), len(table))
                         )
-                yield Chunk(table, (path,))
+                yield Chunk(table if self.condition is None else table.filter(self.condition), (path,))
 
     def _read(self, part: Part) -> Iterator[pa.Table]:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,14 @@ class Storage:
     @property
     def is_local(self) -> bool:
         return self.given is None and not self.anonymous
+
+    @property
+    def is_object_store(self) -> bool:
+        """Whether files appear whole, and cannot be renamed."""
+        files = self.files
+        while isinstance(files, arrow.SubTreeFileSystem):
+            files = files.base_fs
+        return bool(re.search(r"\b(s3a?|gcs|gs)\b", files.type_name))
 
     @property
     def files(self) -> Any:

@@ -1,0 +1,177 @@
+"""Decides which columns of text are numbers and which are ids, for CSV files and workbooks alike.
+
+Cells that stand for a missing value must be null already.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from skate.data import _columns as columns
+from skate.data._files.listing import BadFileError
+from skate.data._files.numbers import NumberStyle, plain_text, style_of
+
+_FIRST_CELLS = 200
+_PADDED = r"^\s*-?0[0-9]"
+_CODE = r"^\s*(-?0[xX]|\+[0-9]{7,}\s*$)"
+_LONG_INTEGER = r"^\s*[-+]?[0-9]{16,}\s*$"
+
+
+@dataclass(frozen=True)
+class NumberColumn:
+    name: str
+    kind: pa.DataType
+    mark: str | None
+    """The decimal mark. None while no cell has shown it."""
+    is_given: bool = False
+    """Whether the user chose the type. Otherwise whole numbers may widen to floats, and 007 is no number."""
+
+    def read(self, path: str, cells: Any, with_nulls: Callable[[Any], Any]) -> Any:
+        """`with_nulls` makes the missing values null, which costs more than trying without it."""
+        cells = columns.whole(cells)
+        if types.is_integer(self.kind) and not _may_be_ids(cells) and (numbers := self._cast(cells, False)) is not None:
+            return numbers
+        cells = with_nulls(cells)
+        if (numbers := self.converted(cells)) is not None:
+            return numbers
+        if self.mark is None and (style := style_of(self.name, cells)).fitting_marks():
+            _decimal_mark(path, style, None)
+        while len(cells) > 1:
+            half = len(cells) // 2
+            cells = cells[:half] if self.converted(cells[:half]) is None else cells[half:]
+        raise misfit(path, self.name, self.kind, repr(cells[0].as_py()))
+
+    def converted(self, cells: Any) -> Any:
+        """None if a cell is no number, or would lose something: a leading zero, or the last digits of a long id."""
+        cells = columns.whole(cells)
+        if not self.is_given and _may_be_ids(cells) and _any_match(cells, f"{_PADDED}|{_CODE}"):
+            return None
+        if self.mark == "." or (types.is_integer(self.kind) and not _any_match(cells[:_FIRST_CELLS], "[.,]")):
+            numbers = self._cast(cells, may_widen=self.mark == ".")
+            if numbers is not None:
+                return numbers
+        try:
+            mark = style_of(self.name, cells).decimal_mark(self.mark)
+        except ValueError:
+            return None
+        return self._cast(plain_text(cells, mark), may_widen=True)
+
+    def _cast(self, cells: Any, may_widen: bool) -> Any:
+        # Arrow takes far longer to fail on many cells than to succeed.
+        for target in dict.fromkeys([self.kind, pa.float64()] if may_widen else [self.kind]):
+            with contextlib.suppress(pa.ArrowInvalid):
+                cells[:_FIRST_CELLS].cast(target)
+                numbers = cells.cast(target)
+                if self.is_given:
+                    return numbers.cast(self.kind)
+                is_large = types.is_floating(target) and (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**53
+                return None if is_large and _any_match(cells, _LONG_INTEGER) else numbers
+        return None
+
+
+def find_numbers(
+    path: str, sample: Mapping[str, Any], given: Mapping[str, pa.DataType], mark: str | None, usual: str | None
+) -> dict[str, NumberColumn]:
+    """The columns that are numbers. `given` and `mark` are the user's, and `usual` is the mark that settles a doubt."""
+    styles = {}
+    for name, column in sample.items():
+        cells = columns.whole(column).drop_null()
+        style = style_of(name, cells[:_FIRST_CELLS])
+        if name not in given and (not style.fitting_marks() or _are_ids(path, name, cells)):
+            continue
+        is_plain = NumberColumn(name, pa.int64(), ".")._cast(cells, bool(usual or style.fitting_marks() == ["."]))
+        style = style if is_plain is not None else style_of(name, cells)
+        if name in given or (style.fitting_marks() and len(style.currencies) < 2):
+            styles[name] = style
+    shown = {marks[0] for style in styles.values() if len(marks := style.fitting_marks()) == 1}
+    common = usual or (shown.pop() if len(shown) == 1 else None)
+    found = {}
+    for name, style in styles.items():
+        own = mark or (_decimal_mark(path, style, common) if style.fitting_marks() else None) or common
+        if usual and not mark and own != usual:
+            raise _ambiguous(path, name, f"values such as {style.not_point}", f'decimal_point="{own}"')
+        if name in given:
+            found[name] = NumberColumn(name, given[name], own, True)
+        elif (numbers := NumberColumn(name, pa.int64(), own).converted(sample[name])) is not None:
+            found[name] = NumberColumn(name, numbers.type, own)
+    return found
+
+
+def _decimal_mark(path: str, style: NumberStyle, usual: str | None) -> str | None:
+    try:
+        return style.decimal_mark(None, usual)
+    except ValueError as error:
+        raise BadFileError(path, f"{error} If the column is text, say so in column_types.") from None
+
+
+def _are_ids(path: str, name: str, cells: pa.Array) -> bool:
+    """Raises if a few short cells are padded, and the others show that the column as a whole is not."""
+    if _any_match(cells[:1], r"^\d+([ .]\d{3}){2,}$") and len(pc.unique(pc.utf8_length(cells))) == 1:
+        if style_of(name, cells).fitting_marks():  # as phone numbers and addresses are written
+            raise _ambiguous(path, name, f"values such as {cells[0].as_py()!r} in the column {name!r}")
+        return True
+    if not _may_be_ids(cells):
+        return False
+    cells = pc.utf8_trim_whitespace(cells)
+    padded = cells.filter(pc.match_substring_regex(cells, _PADDED))
+    if len(padded) and 2 * len(padded) < len(cells) and style_of(name, cells).fitting_marks():
+        width, (least, most) = len(padded[0].as_py()), pc.min_max(pc.utf8_length(cells)).as_py().values()
+        is_lone = width == 2 and len(pc.unique(padded)) == 1
+        if least < most and (is_lone or least < width < 5 or _any_match(cells, "[-.,]")):
+            raise _ambiguous(path, name, f"{padded[0].as_py()!r} in the column {name!r}, among unpadded values")
+    return len(padded) > 0
+
+
+def _ambiguous(path: str, name: str, what: str, option: str | None = None) -> BadFileError:
+    option = option or f"column_types={{{name!r}: float}}"
+    return BadFileError(
+        path,
+        f"it has {what}. If they are numbers, pass {option}. If they are text, pass column_types={{{name!r}: str}}.",
+    )
+
+
+def misfit(path: str, name: str, kind: pa.DataType, value: str) -> BadFileError:
+    return BadFileError(
+        path,
+        f"the column {name!r} is read as {kind}, but has the value {value:.80}. Give its type, as in "
+        f'column_types={{{name!r}: "string"}}.',
+    )
+
+
+def without_nulls(cells: Any, null_values: list[str]) -> Any:
+    if _has_spaces(cells := columns.whole(cells)):
+        cells = pc.utf8_trim_whitespace(cells)
+    is_null = pc.is_in(cells, pa.array(null_values, pa.string()))
+    return pc.if_else(is_null, pa.scalar(None, pa.string()), cells) if pc.any(is_null).as_py() else cells
+
+
+def _has_spaces(cells: pa.Array) -> bool:
+    data = cells.buffers()[2]
+    return data is not None and bool((np.frombuffer(data, np.uint8) <= ord(" ")).any())
+
+
+def _any_match(cells: Any, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
+
+
+def _may_be_ids(cells: pa.Array) -> bool:
+    """A look at each cell's first two bytes, which is many times quicker than the pattern."""
+    _, offsets, data = cells.buffers()
+    if not (data and data.size and len(cells)):
+        return False
+    bounds, text = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset), np.frombuffer(data, np.uint8)
+    starts = bounds[:-1][np.diff(bounds) > 1]
+    first, second = text[starts], text[starts + 1]
+    is_negative_zero = (first == ord("-")) & (second == ord("0"))
+    third = text[np.minimum(starts[is_negative_zero] + 2, len(text) - 1)]
+    return bool(
+        ((first == ord("0")) & (second != ord("."))).any() or (first <= ord("+")).any() or (third != ord(".")).any()
+    )
