@@ -218,7 +218,7 @@ def test_gloo_averages_where_shared_memory_does_not_apply(shared, fit):
     def loop():
         sparse = averaged_by_gloo(nn.Embedding(4, 2, sparse=True), torch.tensor([rank()]))
         complex_ = True
-        if torch.__version__ >= (2, 7):  # in 2.3, Gloo cannot broadcast them
+        if torch.__version__ >= (2, 13):  # in 2.7, Gloo cannot broadcast them
             complex_ = averaged_by_gloo(nn.Linear(1, 1, dtype=torch.cfloat), torch.tensor([rank() + 1j]))
         _mesh._reserve = lambda *args: []
         return sparse, complex_, averaged_by_gloo(nn.Linear(1, 1), torch.tensor([float(rank())]))

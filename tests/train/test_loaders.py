@@ -211,6 +211,17 @@ def test_what_is_divided_and_what_is_left_alone(shared, fit):
     fit(loop)
 
 
+def test_a_shard_of_the_trainers_is_not_divided_again(shared, fit):
+    def loop():
+        own, whole = map(train.get_dataset_shard, ["own", "whole"])
+        tensors = [batch.item() for (batch,) in prepared(data.TensorDataset(own))]
+        return gather((items(prepared(own)), tensors, items(prepared(whole))))
+
+    datasets = {"own": torch.arange(4), "whole": [0, 1, 2, 3]}
+    result = fit(loop, datasets=datasets, dataset_config=train.DataConfig(["own"]))
+    assert result.return_value == [([0, 2],) * 3, ([1, 3],) * 3]
+
+
 def test_an_order_may_be_larger_than_the_store_takes_at_once(shared, fit):
     def loop():
         peers, store = _loaders.Peers(session := _loaders.rank_session()), session.backend.store
@@ -229,6 +240,9 @@ def test_a_rank_that_prepares_a_shuffling_loader_alone_is_named(shared, fit):
 def test_outside_a_trainer_a_loader_shuffles_and_its_sampler_can_be_changed():
     loader = prepared(range(40), 4, sampler=data.WeightedRandomSampler([1.0] * 40, 40))
     assert items(loader) != items(loader)
+    short = prepared(range(8), 6, shuffle=True)
+    looks = [tuple(next(iter(short)).tolist()) for _ in range(3)]
+    assert (len(set(looks)), set(map(len, looks)), sorted(items(short))) == (3, {6}, list(range(8)))
     loader.sampler.weights = torch.eye(40)[3]
     assert set(items(loader)) == {3}
 

@@ -39,6 +39,7 @@ def prepare_trainer(trainer: Any) -> Any:
     """Let the trainer take a shard's batches as a dataset, and average in shared memory where that applies."""
     check_type("trainer", trainer, transformers.Trainer, "a transformers.Trainer")
     trainer.add_callback(_SpeedUp(trainer))
+    trainer.add_callback(_GoOn())
     for_training, for_evaluation = trainer.get_train_dataloader, trainer.get_eval_dataloader
 
     def get_train_dataloader() -> Any:
@@ -65,6 +66,21 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._batches)
+
+
+class _GoOn(transformers.TrainerCallback):  # type: ignore[misc]
+    """To resume on data without a length, Transformers 4.46 skips a batch for every step so far.
+
+    If that is the whole first pass, it takes the data for empty, and ends as though it had finished.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._resumed_at = state.global_step or None
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._resumed_at == state.global_step < state.max_steps:
+            control.should_training_stop = False
+        self._resumed_at = None
 
 
 class _SpeedUp(transformers.TrainerCallback):  # type: ignore[misc]

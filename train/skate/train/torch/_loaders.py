@@ -27,7 +27,7 @@ def prepare(loader: Any, divides: bool, device: Any, non_blocking: bool) -> Any:
     if divides and getattr(loader, "skate_undivided", None) is not None:
         loader = loader.skate_undivided
     prepared = copy.copy(loader)
-    prepared.__class__ = _prepared_class(type(loader))
+    prepared.__class__ = _prepared_class(loader.__class__)
     prepared._iterator = None  # workers that persist belong to the original
     if device is not None:
         prepared.skate_move = functools.partial(to_device, device=device, non_blocking=non_blocking)
@@ -55,6 +55,8 @@ def _changes(loader: Any, epochs: Epochs, divides: bool) -> dict[str, Any]:
     sampler = loader.batch_sampler if has_own_batches else loader.sampler
     if _samplers.is_distributed(sampler):
         return {"skate_before_pass": _EpochSetter(sampler, epochs)}
+    if group and _samplers.is_shard(loader.dataset, group):
+        return {}
     nature, peers = _samplers.known_nature(sampler), None
     if group and (nature is None or nature.is_random):
         if isinstance(sampler, Iterator) and type(sampler).__module__ == "builtins":  # the survey would use it up
@@ -106,7 +108,7 @@ class _Inner(data.DataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         batches = None if self.skate_stream is None else self.skate_stream.begin_pass()
-        return super().__iter__() if batches is None else batches  # type: ignore[no-any-return]
+        return super().__iter__() if batches is None else batches
 
 
 class PreparedLoader(_Outer, _Inner):
@@ -149,8 +151,9 @@ class _EpochSetter:
     """Calls `set_epoch` on a distributed sampler of the user's, until the program does."""
 
     def __init__(self, sampler: Any, epochs: Epochs) -> None:
-        inner = getattr(sampler, "sampler", None)
-        self._sampler, self._epochs = sampler if hasattr(sampler, "set_epoch") else inner, epochs
+        inner = getattr(sampler, "sampler", sampler)
+        self._sampler: Any = sampler if hasattr(sampler, "set_epoch") else inner
+        self._epochs = epochs
         if hasattr(self._sampler, "set_epoch") and getattr(self._sampler, "epoch", None) == 0:
             self._sampler.epoch = _Counted(0)
 
@@ -171,7 +174,7 @@ class _TakesEpoch(Proxy):
         super().__init__(loader.sampler, _epochs=loader.skate_epochs, _taker=taker)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.original)
+        return iter(self.original)  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         return len(self.original)

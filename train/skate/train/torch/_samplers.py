@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import heapq
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from skate.train._rank import RankSession
 from skate.train.torch._dealing import Dealer, digest
 from skate.train.torch._epochs import Epochs, Randomness, choose_seed, mix
 from skate.train.torch._peers import Peers, gather
@@ -34,7 +36,7 @@ class Share(Proxy, data.DistributedSampler):  # type: ignore[misc]
 
     def __init__(self, sampler: Any, dealer: Dealer, epochs: Epochs, peers: Peers | None, nature: Nature) -> None:
         super().__init__(sampler, rank=dealer.rank, num_replicas=dealer.world_size, shuffle=nature.is_random)
-        vars(self).update(dealer=dealer, _epochs=epochs, _peers=peers, _nature=nature, _seed=None, _sent=None)
+        self.__dict__.update(dealer=dealer, _epochs=epochs, _peers=peers, _nature=nature, _seed=None, _sent=None)
 
     @property
     def epoch(self) -> int:
@@ -55,8 +57,11 @@ class Share(Proxy, data.DistributedSampler):  # type: ignore[misc]
     def batches(self) -> Iterator[list[Any]]:
         number, looks = self._epochs.begin()
         batches = self.dealer.batches(self._draw(number), self._pads())
-        if self.shuffle:  # each look shows another batch, of the same share
-            yield from reversed(list(itertools.islice(batches, looks + 1)))
+        if self.shuffle and looks:  # each look shows other samples of the same share, in batches of the usual sizes
+            head = list(itertools.islice(batches, looks + 1))
+            items = deque(itertools.chain.from_iterable(head))
+            items.rotate(-looks * self.dealer.batch_size)
+            yield from ([items.popleft() for _ in batch] for batch in head)
         yield from batches
 
     def settle_seed(self) -> int:
@@ -107,6 +112,14 @@ def is_distributed(sampler: Any) -> bool:
     )
 
 
+def is_shard(dataset: Any, session: RankSession) -> bool:
+    """Whether the trainer has divided it already. Every rank calls this."""
+    parts = [dataset, *dataset.tensors] if isinstance(dataset, data.TensorDataset) else [dataset]
+    shard = next((part for part in parts for each in session._shards.values() if part is each), None)
+    # A dataset that the trainer was told not to split is the same on all ranks.
+    return shard is not None and len(set(gather(digest(shard[:_COMPARED_INDICES])))) > 1
+
+
 def known_nature(sampler: Any) -> Nature | None:
     """That of one of torch's own samplers."""
     kind = type(_innermost(sampler))
@@ -155,9 +168,10 @@ def _draw(sampler: Any, seed: int) -> Iterable[Any]:
     """torch's own samplers are not drawn ahead, since one with replacement may be all but endless."""
     if known_nature(sampler):
         return _with_generator(sampler, torch.Generator().manual_seed(seed))
+    limit = None if isinstance(sampler, Sized) else _ENDLESS
     with Randomness(seed).in_use():
-        items = list(sampler if isinstance(sampler, Sized) else itertools.islice(sampler, _ENDLESS))
-    if len(items) == _ENDLESS and not isinstance(sampler, Sized):
+        items = list(itertools.islice(sampler, limit))
+    if len(items) == limit:
         raise ValueError(
             f"The sampler {type(sampler).__name__} has no length and does not seem to end, so it cannot be divided "
             "among the ranks. Give it an end, or give each rank its own samples and pass add_dist_sampler=False."

@@ -58,7 +58,7 @@ class Stream:
     def _start(self, loader: Any, number: int) -> Iterator[Any]:
         loader.dataset.skate_reader.seed.fill_(seed := mix(self._seed, number))
         loader.generator.manual_seed(seed)  # which gives the workers theirs
-        return iter(loader)
+        return iter(loader)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class _Dataset(Proxy, data.IterableDataset):  # type: ignore[misc]
     """Stands for the user's dataset, whose attributes a `worker_init_fn` may read and set."""
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.skate_reader)
+        return iter(self.skate_reader)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
