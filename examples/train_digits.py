@@ -49,8 +49,6 @@ def train_loop(config: dict) -> None:
         first_epoch = state["epoch"] + 1
 
     for epoch in range(first_epoch, config["epochs"]):
-        if train.get_context().get_world_size() > 1:
-            loader.sampler.set_epoch(epoch)  # a new order
         for x, y in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()

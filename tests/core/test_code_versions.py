@@ -82,21 +82,24 @@ def test_a_reload_reaches_the_copy_of_a_working_dir(write_rate, start, tmp_path)
     assert rates() == {40}
 
 
-def test_a_task_may_reload_a_module_and_a_detached_actor_starts_new_code(write_rate, start):
-    @skate.remote(lifetime="detached")
-    class Service:
-        def read(self):
-            return rate(), skate.get(skate.remote(rate).remote())
-
+def test_a_task_may_reload_a_module_or_ask_for_a_version_of_its_own(write_rate, start):
     write_rate(3)
     assert rate() == 3
     start()
     write_rate(40)
-    assert skate.get(Service.remote().read.remote()) == (3, 40)
-    assert skate.get(skate.remote(lambda: importlib.reload(importlib.import_module("tariff")).RATE).remote()) == 40
+    fresh = skate.remote(rate, max_calls=1, runtime_env={"env_vars": {"SKATE_CODE_VERSION": "second"}})
+    assert skate.get(fresh.remote()) == 40
+    write_rate(500)
+    assert skate.get(fresh.remote()) == 40
+    assert skate.get(skate.remote(lambda: importlib.reload(importlib.import_module("tariff")).RATE).remote()) == 500
 
 
-def test_every_node_has_the_same_version(write_rate):
+def test_every_node_has_the_same_version_and_a_detached_actor_keeps_it(write_rate):
+    @skate.remote
+    class Service:
+        def read(self):
+            return rate(), skate.get(skate.remote(rate).remote())
+
     write_rate(3)
     with Cluster(initialize_head=True) as cluster:
         for name in "ab":
@@ -105,8 +108,10 @@ def test_every_node_has_the_same_version(write_rate):
             assert rates(resources={"a": 1}) == {3}
             write_rate(40)
             assert rates(resources={"b": 1}) == {3}
+            Service.options(name="service", namespace="all", lifetime="detached").remote()
         with skate.init(cluster.address):
             assert rates(resources={"a": 1}) == {40}
+            assert skate.get(skate.get_actor("service", "all").read.remote()) == (3, 3)
 
 
 def test_a_script_and_ipythons_autoreload(tmp_path):

@@ -33,7 +33,7 @@ class DriverEngine(ClientEngine):
     ) -> None:
         """`node` is the node's process, if that ends with this driver."""
         *store, output = descriptors
-        super().__init__(connection, welcome, store, Env(code_version=1))
+        super().__init__(connection, welcome, store, Env())
         self.catch_up = CodeVersions(self.link, self.environments).catch_up
         self._node = node
         self._printer = threading.Thread(target=print_until_closed, args=(output,), name="skate-output", daemon=True)

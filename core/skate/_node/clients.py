@@ -37,7 +37,7 @@ class Job:
         self.log_levels: dict[str, int] = {}
         self.preloads: frozenset[str] = frozenset()
         """What a fork server is to import before it forks one of the job's workers."""
-        self.sources: dict[str, dict[int, bytes]] = {}
+        self.sources: dict[str, dict[int | str, bytes]] = {}
         """On the head, the source of each of its own modules in each version."""
         self.is_over = False
 

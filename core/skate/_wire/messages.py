@@ -118,7 +118,7 @@ class Env(Key, frozen=True):
     declared: str = "{}"
     """As the user wrote it, in JSON."""
     code_version: Count = 0
-    """Which version of the job's own modules a worker imports. With 0 it reads their files."""
+    """Which version of the job's own modules a worker imports. A reload begins the next."""
 
     def packages(self) -> tuple[str, ...]:
         return self.py_modules if self.working_dir is None else (self.working_dir, *self.py_modules)
@@ -415,7 +415,7 @@ class KvKeys(Message):
 class PinSource(Message):
     """The first source for a path stays that version's. The reply is that source, or None if it is this one."""
 
-    version: int
+    version: int | str
     path: str
     source: bytes
     job: str = ""

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
-
 from skate._definitions import bind_method
 from skate._wire import messages as m
 from skate._worker import output
@@ -30,8 +28,6 @@ class ActorHost:
         self._loops: dict[str, EventLoop] = {}
         self._pools: dict[str, ThreadPoolExecutor] = {}
         self._engine.actor = become
-        if self._spec.detached:  # what it starts may be for a later program, or for code that has been reloaded
-            self._engine.environments.base = replace(self._engine.environments.base, code_version=0)
         output.set_label(self._spec.class_name)
         if self._spec.mode == "async":
             from skate._worker.async_calls import EventLoop

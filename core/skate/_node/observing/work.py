@@ -195,7 +195,6 @@ def drivers(view: View) -> Row:
             "job_id": job,
             "submission_id": None,
             "type": "DRIVER",
-            "status": "SUCCEEDED" if driver["ended"] else "RUNNING",
             "entrypoint": driver["entrypoint"],
             "message": None,
             "pid": driver["pid"],
