@@ -22,7 +22,7 @@ from skate import serve
 train_images, test_images, train_digits, test_digits = train_test_split(*load_digits(return_X_y=True), random_state=0)
 
 
-@serve.deployment(max_ongoing_requests=64)  # a batch holds only requests that the replica has admitted
+@serve.deployment
 class Digits:
     def __init__(self, net: nn.Module) -> None:
         self.net = net.eval()

@@ -146,3 +146,10 @@ def metric(name, **labels):
 
     samples = (one for family in text_string_to_metric_families(fetch("/-/metrics")[1]) for one in family.samples)
     return sum(one.value for one in samples if one.name == name and labels.items() <= one.labels.items())
+
+
+def shorten_grace(short_s=0.1, long_s=60):
+    """Call it in a replica."""
+    from skate.serve import _grace
+
+    _grace.SHORT_S, _grace.LONG_S = short_s, long_s

@@ -5,6 +5,7 @@ import os
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import skate
@@ -34,6 +35,32 @@ def test_calls_are_gathered_up_to_the_size():
     add.set_max_batch_size(2)
     add.set_batch_wait_timeout_s(1000)
     assert together(add(1, 1), add(2, 2)) == [2, 4]
+
+
+def test_a_method_may_call_its_instance_anything():
+    class Scaler:
+        factor = 3
+
+        @serve.batch
+        async def scale(this, numbers):
+            return [number * this.factor for number in numbers]
+
+        @staticmethod
+        @serve.batch
+        async def factors(scalers):
+            return [scaler.factor for scaler in scalers]
+
+    scaler = Scaler()
+    assert together(scaler.scale(1), scaler.scale(2), Scaler.factors(scaler)) == [3, 6, 3]
+
+
+@pytest.mark.parametrize("results", [{1, 2}, pd.DataFrame({"a": [1, 2], "b": [3, 4]})], ids=["set", "table"])
+def test_results_that_do_not_iterate_in_the_order_of_the_items_are_refused(results):
+    @serve.batch
+    async def wrong(items):
+        return results
+
+    assert [type(error) for error in together(wrong(1), wrong(2))] == [RayServeException] * 2
 
 
 def test_each_instance_has_its_own_batches():
@@ -237,3 +264,34 @@ def test_batched_models_survive_cancelled_requests(url, notes):
     notes.add("loadable")
     assert [response.result()[:2] for response in responses[6:]] == [("A", number) for number in range(6, 12)]
     assert notes["loads"] == ["a"]
+
+
+@serve.deployment
+class Sizes:
+    @serve.batch(max_batch_size=32, batch_wait_timeout_s=1000)
+    async def __call__(self, items):
+        return [len(items)] * len(items)
+
+    def change(self, size, wait_s):
+        self.__call__.set_max_batch_size(size)
+        self.__call__.set_batch_wait_timeout_s(wait_s)
+
+
+@serve.deployment
+class Caller:
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    async def __call__(self, request):
+        return await self.sizes.remote(None)
+
+
+def test_batches_fill_even_through_another_deployment_unless_a_limit_is_stated(url, later):
+    serve.run(Caller.bind(Sizes.bind()))
+    assert {reply.result() for reply in [later(fetch) for _ in range(32)]} == {(200, "32")}
+    sizes = serve.get_deployment_handle("Sizes", "default")
+    sizes.change.remote(100, 1000).result()
+    assert skate.get([sizes.remote(None) for _ in range(100)], timeout=30) == [100] * 100
+    sizes = serve.run(Sizes.options(max_ongoing_requests=3).bind())
+    sizes.change.remote(32, 0.05).result()
+    assert max(skate.get([sizes.remote(None) for _ in range(12)])) <= 3

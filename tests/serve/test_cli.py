@@ -113,30 +113,60 @@ def test_on_a_started_cluster_applications_outlive_the_command(shell):
     (first,) = config["applications"]
     second = {"name": "b", "route_prefix": "/b", "import_path": "greet.build", "args": {"greeting": "hi"}}
     config["applications"].append(second | {"runtime_env": {"env_vars": {"TAIL": "?"}}})
-    url = re.search(r"http://\S+", deploy())[0]
+    first["deployments"][0]["version"] = "1"
+    url = re.search(r"http://\S+", said := deploy())[0]
+    assert "Created the application 'b': started Greeter." in said
     assert [fetch(path, url=url)[1] for path in ("/", "/b")] == ["hello", "hi?"]
     pid = fetch("/?pid", url=url)
 
     first["deployments"][0]["user_config"] = {"mark": "!"}
     config["applications"].pop()
-    deploy()
+    said = deploy()
+    assert "Updated the application 'app1': kept the replicas of Greeter, whose version is unchanged." in said
+    assert "Removed the application 'b'" in said
     assert (fetch("/b", url=url)[1], fetch("/?pid", url=url)) == ("hello!", pid)
     assert yaml.safe_load(shell.skate("serve", "config"))["applications"] == [first]
 
-    write_app(shell.home, "'changed'")
-    deploy()
-    assert fetch(url=url)[1] == "changed!"
+    del first["deployments"][0]["version"]
+    write_app(shell.home, f"open({str(shell.home / 'weights')!r}).read()")
+    for weights in ("old", "new"):
+        (shell.home / "weights").write_text(weights)
+        assert "replaced the replicas of Greeter" in deploy()
+        assert fetch(url=url)[1] == f"{weights}!"
+    first["name"] = "renamed"
     first["deployments"][0]["name"] = "Greter"
     assert "Did you mean 'Greeter'" in deploy(code=1)
     status = yaml.safe_load(shell.skate("serve", "status"))
     assert status["applications"]["app1"]["status"] == "RUNNING"
     assert list(status["proxies"].values()) == ["HEALTHY"]
+    first["deployments"][0]["name"] = "Greeter"
+    assert "Removed the application 'app1'" in deploy()
+    assert fetch(url=url)[1] == "new!"
 
     shell.python("from skate import serve\nserve.run(serve.deployment(lambda: 7).bind(), name='c', route_prefix='/c')")
     assert fetch("/c", url=url) == (200, "7")
     shell.skate("serve", "shutdown", "-y")
     with pytest.raises(ConnectionRefusedError):
         fetch(url=url)
+
+
+def test_a_failed_update_restores_the_modules_that_the_old_release_had(shell):
+    (shell.home / "main.py").write_text(
+        "from skate import serve\nimport helper\n"
+        "@serve.deployment(ray_actor_options={'resources': {'slot': 1}}, max_constructor_retry_count=1)\n"
+        "class Model:\n"
+        "    def __init__(self): self.weights = helper.load()\n"
+        "    def __call__(self): return self.weights\n"
+        "app = Model.bind()"
+    )
+    shell.start_head('--resources={"slot": 1}')
+    (shell.home / "helper.py").write_text("def load(): return 'old'")
+    url = re.search(r"http://\S+", shell.skate("serve", "deploy", "main:app", "--port=0"))[0]
+    (shell.home / "helper.py").write_text("def load(): raise OSError('no weights')")
+    update = shell.spawn("serve", "deploy", "main:app")
+    assert "OSError: no weights" in update.communicate()[0]
+    assert update.returncode == 1
+    assert fetch(url=url) == (200, "old")
 
 
 def test_the_head_deploys_over_rest_for_whoever_has_the_token(shell):
@@ -150,7 +180,7 @@ def test_the_head_deploys_over_rest_for_whoever_has_the_token(shell):
         headers={"authorization": f"Bearer {shell.token_file.read_text().strip()}"}, timeout=60
     ) as client:
         assert client.put(routes, json={"applications": [{}]}).status_code == 400
-        assert client.put(routes, json={"applications": [entry]}).text == ""
+        assert client.put(routes, json={"applications": [entry]}).text.startswith("Created the application 'default'")
         assert fetch(url=url) == (200, "rest")
         application = client.get(routes).json()["applications"]["default"]
         assert (application["status"], application["deployed_app_config"]) == ("RUNNING", entry)

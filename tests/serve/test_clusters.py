@@ -40,6 +40,11 @@ class Probe:
     def count(self, limit):
         yield from range(limit)
 
+    async def block(self):
+        self.notes.add("blocked")
+        self.notes.wait("unblock")
+        return os.getpid()
+
     async def hold(self):
         self.notes.add("held")
         try:
@@ -147,6 +152,14 @@ class TestTwoNodes:
         with pytest.raises(skate.exceptions.ActorDiedError):
             held.result()
         assert fetch() == (200, "a")
+
+    def test_a_distant_replica_that_is_stuck_finishes_its_request_and_gives_up_the_rest(self, nodes, notes):
+        handle = serve.run(FAR.options(num_replicas=1, health_check_timeout_s=1).bind("a", notes))
+        blocked = handle.block.remote()
+        pid = int(notes.wait("blocked")[0])
+        assert handle.where.remote().result()[1] != pid
+        notes.add("unblock")
+        assert blocked.result() == pid
 
     def test_a_lost_node_takes_its_proxy_and_its_replicas_move(self, nodes):
         serve.run(FAR.options(max_request_retries=2).bind("a"))

@@ -36,7 +36,7 @@ class Worker:
         if name:
             self.notes.add("began", name)
         if name == "block" and len(self.notes["born"]) == 1:
-            time.sleep(1000)
+            self.notes.wait("unblock")
         elif name == "wait":
             await self.notes.arrival("go")
         elif name == "work":
@@ -48,6 +48,9 @@ class Worker:
         while time.monotonic() < deadline:
             hashlib.sha256(bytes(2**16))
         return os.getpid()
+
+    async def stick_on_loop(self):
+        time.sleep(1000)
 
     def stick(self):
         self.notes.add("began", "stick")
@@ -95,14 +98,28 @@ def test_kills_under_load_fail_nothing_that_may_be_repeated(url, notes):
 
 
 @pytest.mark.parametrize("how", ["blocked loop", "stopped process"])
-def test_a_wedged_replica_is_replaced(url, notes, later, how):
+def test_a_stuck_replica_is_replaced_and_still_finishes_what_a_client_waits_for(url, notes, later, how):
     serve.run(Worker.options(**WATCHFUL).bind(notes))
     begun = later(fetch, "/?block" if how == "blocked loop" else "/?wait")
     notes.wait("began")
     if how == "stopped process":
         os.kill(born(notes), signal.SIGSTOP)
-    assert fetch() == (200, str(born(notes, 2)))
-    assert begun.result()[0] == 500
+    assert fetch("/?behind") == (200, str(born(notes, 2)))
+    assert not concurrent.futures.wait([begun], timeout=3.5).done  # longer than one that nobody waits for is kept
+    os.kill(born(notes), signal.SIGCONT)
+    notes.add("unblock" if how == "blocked loop" else "go")
+    assert begun.result() == (200, str(born(notes)))
+    until(lambda: is_gone(born(notes)))
+    assert notes["began"][1:] == ["behind"]
+
+
+@pytest.mark.parametrize("limit_s", [None, 0], ids=["client leaves", "stated limit"])
+def test_a_stuck_replica_is_not_kept_for_ever(url, notes, limit_s):
+    handle = serve.run(Worker.options(graceful_shutdown_timeout_s=limit_s, **WATCHFUL).bind(notes))
+    blocked = handle.stick_on_loop.remote()
+    born(notes, 2)
+    if limit_s is None:
+        blocked.cancel()
     until(lambda: is_gone(born(notes)))
 
 
@@ -127,8 +144,12 @@ def test_a_busy_replica_is_left_alone(url, notes):
 def test_a_computation_that_blocks_the_loop_gets_longer_but_not_for_ever(url, notes):
     handle = serve.run(Worker.options(health_check_timeout_s=1).bind(notes))
     assert handle.compute.remote(3).result() == born(notes)
+    assert len(notes["born"]) == 1
+    endless = handle.compute.remote(1000)
+    assert handle.remote("").result() == born(notes, 2)
+    os.kill(born(notes), signal.SIGKILL)
     with pytest.raises(ActorDiedError):
-        handle.compute.remote(1000).result()
+        endless.result()
 
 
 def test_a_replica_that_fails_its_health_check_drains_and_is_replaced(url, notes):

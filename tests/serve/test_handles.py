@@ -58,10 +58,19 @@ async def hang(notes):
         raise
 
 
+def test_a_replica_is_not_let_block_the_loop_that_would_get_the_reply(tool):
+    async def wait():
+        return tool.remote(abs, -2).result()
+
+    with pytest.raises(RuntimeError, match="await response"):
+        tool.on_loop.remote(wait).result()
+
+
 def test_a_handle_works_in_a_driver_a_loop_and_a_task(tool):
     async def main():
-        with pytest.raises(RuntimeError, match="await response"):
-            tool.remote(abs, -2).result()
+        # A notebook runs each cell on a loop, as here.
+        assert tool.remote(abs, -2).result() == skate.get(tool.remote(abs, -2)) == 2
+        assert next(tool.options(stream=True).count.remote(1)) == 0
         return await asyncio.gather(tool.remote(abs, -2), tool.options(method_name="__call__").remote(abs, -3))
 
     assert tool.remote(abs, -1).result() == 1
@@ -97,13 +106,17 @@ def test_refs_inside_values_cross_and_are_freed(tool):
     def free():
         return skate.available_resources()["object_store_memory"]
 
+    def collect():
+        return gc.collect() >= 0 and tool.remote(gc.collect).result() >= 0
+
+    until(lambda: collect() and free() > skate.cluster_resources()["object_store_memory"] - 2**20)  # of earlier tests
     before = free()
     inner = tool.remote(lambda refs: [skate.put(skate.get(refs[0]) + 1)], [skate.put(np.ones(2**20))])
     assert tool.remote(lambda refs: skate.get(refs[0]).sum(), inner).result() == 2**21
     assert skate.get(inner.result()[0]).sum() == 2**21
     assert free() < before
     del inner
-    until(lambda: gc.collect() >= 0 and tool.remote(gc.collect).result() >= 0 and free() == before)
+    until(lambda: collect() and free() == before)
 
 
 def test_large_values_cross_through_the_store_and_are_freed_even_if_sent_back(url, notes, later):

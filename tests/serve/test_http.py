@@ -35,6 +35,8 @@ RESULTS = {
     "numpy": ({"a": np.eye(1), "b": np.float32(0.5)}, "application/json", b'{"a":[[1.0]],"b":0.5}'),
     "keys": ({np.int64(1): np.arange(2)}, "application/json", b'{"1":[0,1]}'),
     "objects": ([Point(np.int8(1)), datetime.date(2020, 1, 2)], "application/json", b'[{"x":1},"2020-01-02"]'),
+    "nan": ({"NaN": [float("nan"), 0.1, -float("inf")]}, "application/json", b'{"NaN":[null,0.1,null]}'),
+    "nan in arrays": ({np.int8(1): np.array([np.nan, 2])}, "application/json", b'{"1":[null,2.0]}'),
     "large": ("x" * 3_000_000, "text/plain; charset=utf-8", b"x" * 3_000_000),
 }
 
@@ -59,7 +61,7 @@ class Site:
         }
 
     async def custom(self, request, notes):
-        return Response(b"made", 201, {"x-note": request.query_params.get("note", "")})
+        return Response(b"made", 201, {"x-note": request.query_params.get("note", ""), "date": "today"})
 
     async def short(self, request, notes):
         return Response(b"abc", headers={"content-length": "5"})
@@ -135,7 +137,9 @@ def site(_site, served, tmp_path):
 
 
 def head(path, tmp_path, *lines, method="GET"):
-    return "\r\n".join([f"{method} /site/{path} HTTP/1.1", f"notes: {tmp_path}", *lines, "", ""]).encode()
+    return "\r\n".join(
+        [f"{method} /site/{path} HTTP/1.1", "host: [::1]:80", f"notes: {tmp_path}", *lines, "", ""]
+    ).encode()
 
 
 @pytest.mark.parametrize("name", RESULTS)
@@ -170,6 +174,7 @@ def test_each_request_has_an_id(site):
 def test_a_response_passes_through(site):
     reply = site.get("/custom?note=hi")
     assert (reply.status_code, reply.headers["x-note"], reply.text) == (201, "hi", "made")
+    assert len(reply.headers.get_list("date")) == 1
     reply = site.head("/custom")
     assert (reply.headers["content-length"], reply.content) == ("4", b"")
     assert site.get("/custom").text == "made"
@@ -246,7 +251,7 @@ def test_a_background_task_outlives_its_reply(site, tmp_path, notes):
 
 def test_pipelined_requests_are_answered_in_order(site, tmp_path):
     requests = [head(f"custom?note={number}", tmp_path) for number in range(1000)]
-    lost = b"GET /nowhere HTTP/1.1\r\n\r\n" * 2000
+    lost = b"GET /nowhere HTTP/1.1\r\nhost: a\r\n\r\n" * 2000
     connection = connect()
     connection.sendall(b"".join(requests) + lost + head("custom", tmp_path, "connection: close"))
     received = read_all(connection)
@@ -340,7 +345,7 @@ def test_by_default_http_is_bounded_and_handles_are_not(url, notes):
     calls = [handle.remote(None) for _ in range(1500)]
     with contextlib.ExitStack() as stack:
         for _ in range(1006):
-            stack.enter_context(connect(b"GET / HTTP/1.1\r\n\r\n", url))
+            stack.enter_context(connect(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n", url))
         until(lambda: metric("skate_serve_http_requests_total", application="default", status="503"))
     notes.add("go")
     assert [call.result() for call in calls] == [None] * 1500

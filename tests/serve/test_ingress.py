@@ -1,5 +1,6 @@
 """FastAPI and other ASGI apps, and WebSockets."""
 
+import asyncio
 import contextlib
 import contextvars
 import sqlite3
@@ -15,6 +16,9 @@ from websockets.sync.client import connect
 
 from serve.harness import Notes, fetch
 from skate import serve
+from skate.serve._proxy.server import Server
+from skate.serve._replica.ingress import prepare
+from skate.serve.exceptions import RayServeException
 from support import run_script
 
 
@@ -60,6 +64,24 @@ def shop(notes):
                 raise HTTPException(418) if fail == "politely" else ValueError("secret")
             return self.price
 
+        @app.get("/this")
+        def named_otherwise(this, times: int = 2):
+            return this.price * times
+
+        @classmethod
+        @app.get("/class")
+        def of_the_class(cls):
+            return cls.__name__
+
+        @staticmethod
+        @app.get("/static")
+        def static(word):
+            return word
+
+        @app.get("/bare/{word}")
+        def without_an_instance(word):
+            return word
+
         @app.websocket("/talk")
         async def talk(self, socket: WebSocket):
             if socket.query_params.get("refuse"):
@@ -103,6 +125,26 @@ def test_routes_may_be_methods_or_functions(client):
     assert client.get("/till").json() == "open"
     assert client.post("/items/x", json={}).status_code == 422
     assert serve.get_app_handle("shop").quote.remote().result() == 3
+
+
+def test_a_method_may_call_its_instance_anything(client):
+    paths = ("/this", "/class", "/static?word=a", "/bare/b")
+    assert [client.get(path).json() for path in paths] == [6, "Shop", "a", "b"]
+
+
+def test_a_fastapi_that_hides_its_routes_otherwise_is_named():
+    app = FastAPI()
+    app.routes.append(type("Nested", (), {"__module__": "fastapi.routing"})())
+    with pytest.raises(RayServeException, match=r"Nested.original_router, which is missing or different in fastapi \d"):
+        prepare(app, object())
+
+
+def test_a_uvicorn_that_makes_websockets_otherwise_is_named():
+    async def main():
+        Server(FastAPI(), print, ws=lambda: None, log_config=None)
+
+    with pytest.raises(RayServeException, match=r"ws_protocol_class, which is missing or different in uvicorn \d"):
+        asyncio.run(main())
 
 
 def test_middleware_runs(client):

@@ -37,21 +37,27 @@ def status_of(data):
     return int(read_all(connect(data)).split()[1])
 
 
-CHUNKED = b"POST /sizes HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
+CHUNKED = b"POST /sizes HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n"
 REFUSED = {
-    "declared body": (b"POST /sizes HTTP/1.1\r\ncontent-length: 1048577\r\n\r\n", 413),
-    "sent body": (b"POST /sizes HTTP/1.1\r\ncontent-length: 9000000\r\n\r\n" + bytes(9_000_000), 413),
+    "declared body": (b"POST /sizes HTTP/1.1\r\nhost: a\r\ncontent-length: 1048577\r\n\r\n", 413),
+    "sent body": (b"POST /sizes HTTP/1.1\r\nhost: a\r\ncontent-length: 9000000\r\n\r\n" + bytes(9_000_000), 413),
     "chunked body": (CHUNKED + (b"10000\r\n" + bytes(2**16) + b"\r\n") * 17, 413),
-    "many headers": (b"GET /sizes HTTP/1.1\r\n" + b"a: b\r\n" * 1000 + b"\r\n", 431),
-    "endless header": (b"GET /sizes HTTP/1.1\r\na: " + b"b" * 5000, 431),
+    "many headers": (b"GET /sizes HTTP/1.1\r\nhost: a\r\n" + b"a: b\r\n" * 1000 + b"\r\n", 431),
+    "endless header": (b"GET /sizes HTTP/1.1\r\nhost: a\r\na: " + b"b" * 5000, 431),
     "endless trailer": (CHUNKED + b"0\r\na: " + b"b" * 900_000, 431),
-    "long url": (b"GET /" + b"a" * 5000 + b" HTTP/1.1\r\n\r\n", 414),
+    "long url": (b"GET /" + b"a" * 5000 + b" HTTP/1.1\r\nhost: a\r\n\r\n", 414),
     "nonsense": (b"\x16\x03\x01 hello\r\n\r\n", 400),
-    "two lengths": (b"POST /sizes HTTP/1.1\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n", 400),
+    "two lengths": (b"POST /sizes HTTP/1.1\r\nhost: a\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n", 400),
+    "no host": (b"GET /sizes HTTP/1.1\r\n\r\n", 400),
+    "two hosts": (b"GET /sizes HTTP/1.1\r\nhost: a\r\nHost: a\r\n\r\n", 400),
+    "two hosts of an old client": (b"GET /sizes HTTP/1.0\r\nhost: a\r\nhost: b\r\n\r\n", 400),
+    "path in the host": (b"GET /sizes HTTP/1.1\r\nhost: a/b\r\n\r\n", 400),
+    "socket without a host": (b"GET /sizes HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n", 400),
+    "unknown coding": (CHUNKED.replace(b"chunked", b"gzip, chunked") + b"0\r\n\r\n", 501),
     "bad chunk": (CHUNKED + b"zz\r\n", 400),
-    "tunnel": (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400),
-    "stalled head": (b"GET /sizes HTTP/1.1\r\na: ", 408),
-    "stalled small body": (b"POST /sizes HTTP/1.1\r\ncontent-length: 9\r\n\r\nabc", 408),
+    "tunnel": (b"CONNECT localhost:1 HTTP/1.1\r\nhost: a\r\n\r\n", 400),
+    "stalled head": (b"GET /sizes HTTP/1.1\r\nhost: a\r\na: ", 408),
+    "stalled small body": (b"POST /sizes HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\nabc", 408),
     "stalled stream": (CHUNKED + b"1\r\na\r\n", 408),
 }
 
@@ -68,12 +74,12 @@ def test_a_request_at_the_limits_is_served(sizes):
 
 
 def test_good_requests_before_a_bad_one_are_answered(sizes):
-    received = read_all(connect(b"GET /sizes HTTP/1.1\r\n\r\n\x00"))
+    received = read_all(connect(b"GET /sizes HTTP/1.1\r\nhost: a\r\n\r\n\x00"))
     assert received.index(b"HTTP/1.1 200") < received.index(b"HTTP/1.1 400")
 
 
 def test_a_head_cannot_be_trickled_for_ever(sizes):
-    with connect(b"GET /sizes HTTP/1.1\r\n") as connection:
+    with connect(b"GET /sizes HTTP/1.1\r\nhost: a\r\n") as connection:
         connection.settimeout(0.1)
         received = b""
         while not received:
@@ -84,7 +90,7 @@ def test_a_head_cannot_be_trickled_for_ever(sizes):
 
 
 def test_an_idle_connection_is_closed(sizes):
-    silent, used = connect(), connect(b"GET /sizes HTTP/1.1\r\n\r\n")
+    silent, used = connect(), connect(b"GET /sizes HTTP/1.1\r\nhost: a\r\n\r\n")
     assert read_all(silent) == b""
     assert read_all(used).count(b"HTTP/1.1") == 1
 
@@ -104,7 +110,7 @@ def test_a_client_that_reads_nothing_is_dropped(url, notes):
             notes.add("ended")
 
     serve.run(flood.bind())
-    with connect(b"GET / HTTP/1.1\r\n\r\n"):
+    with connect(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n"):
         notes.wait("ended")
         assert metric("skate_serve_http_requests_total", application="default", status="499") == 1
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import time
+from pathlib import Path
 
 import pytest
 
 import skate
-from serve.harness import Load, actor_names, deployment_status, fetch, running
+from serve.harness import Load, actor_names, deployment_status, fetch, running, shorten_grace
 from skate import serve
 from skate.serve.exceptions import RayServeException
 from support import is_gone, until
@@ -132,26 +134,113 @@ class Tuned:
         return [self.threshold, os.getpid()]
 
 
-def test_user_config_and_size_change_without_a_restart(url):
-    handle = serve.run(Tuned.bind())
+def test_with_a_version_user_config_and_size_change_without_a_restart(url):
+    tuned = Tuned.options(version="1")
+    handle = serve.run(tuned.bind())
     _, pid = handle.remote().result()
-    serve.run(Tuned.options(user_config={"threshold": 2}).bind())
+    serve.run(tuned.options(user_config={"threshold": 2}).bind())
     assert handle.remote().result() == [2, pid]
     with pytest.raises(RuntimeError, match="AssertionError: too low"):
-        serve.run(Tuned.options(user_config={"threshold": 0}).bind())
+        serve.run(tuned.options(user_config={"threshold": 0}).bind())
     until(lambda: handle.remote().result() == [2, pid])
-    serve.run(Tuned.options(user_config={"threshold": 3}, num_replicas=2).bind())
+    serve.run(tuned.options(user_config={"threshold": 3}, num_replicas=2).bind())
     until(lambda: len({handle.remote().result()[1] for _ in range(4)} - {pid}) == 1)
     assert {handle.remote().result()[0] for _ in range(4)} == {3}
     assert not is_gone(pid)
 
 
-def test_the_same_application_again_restarts_unless_it_has_a_version(url):
+def test_the_same_application_again_restarts_unless_it_has_a_version(url, capsys):
     def pid(deployment):
         return serve.run(deployment.bind()).remote().result()[1]
 
-    assert pid(Tuned) != pid(Tuned)
+    assert pid(Tuned) != pid(Tuned) != pid(Tuned.options(user_config={"threshold": 2}))
     assert pid(Tuned.options(version="1")) == pid(Tuned.options(version="1")) != pid(Tuned.options(version="2"))
+    said = re.findall(r"Updated the application 'default': (\w+) the replicas of Tuned", capsys.readouterr().err)
+    assert said == ["replaced"] * 3 + ["kept", "replaced"]
+
+
+def test_running_again_ships_the_folder_as_it_is(url, tmp_path):
+    reader = serve.deployment(lambda: Path("weights").read_text(), name="reader")
+    reader = reader.options(ray_actor_options={"runtime_env": {"working_dir": str(tmp_path)}})
+    for weights in ("old", "new"):
+        (tmp_path / "weights").write_text(weights)
+        assert serve.run(reader.bind()).remote().result() == weights
+
+
+@serve.deployment(ray_actor_options={"num_cpus": 2}, user_config="", health_check_period_s=0.02)
+class Faulty:
+    def __init__(self, fault):
+        self.fault, self.checks = fault, 0
+        if fault == "hangs":
+            time.sleep(1000)
+
+    def reconfigure(self, config):
+        if config == "hang":
+            time.sleep(1000)
+
+    def check_health(self):
+        self.checks += 1
+        assert self.fault != "sickens" or self.checks < 5, "the database is lost"
+
+    def __call__(self, request):
+        return self.fault or "old"
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "step"),
+    [
+        ("hangs", {}, "finish starting"),
+        (None, {"user_config": "hang"}, "finish starting"),
+        (None, {"user_config": "hang", "version": "1"}, "finish reconfigure"),
+    ],
+)
+def test_a_release_that_hangs_is_given_up_and_the_old_one_comes_back(url, fault, options, step):
+    serve.run(Faulty.options(version="1").bind(None))
+    with pytest.raises(RayServeException, match=f"did not ({step}|get a process).* within 2 s"):
+        serve.run(Faulty.options(startup_timeout_s=2, **options).bind(fault))
+    assert fetch() == (200, "old")
+    until(lambda: deployment_status("Faulty").replica_states == {"RUNNING": 1})
+
+
+def test_a_release_that_keeps_turning_unhealthy_is_rolled_back(url):
+    serve.run(Faulty.bind(None))
+    serve.run(Faulty.bind("sickens"))
+    until(lambda: fetch() == (200, "old"))
+    status = serve.status().applications["default"]
+    assert status.status == "DEPLOY_FAILED"
+    assert re.search("(?s)rolled back.*the database is lost", status.message)
+
+
+@serve.deployment(ray_actor_options={"num_cpus": 2})
+class Patient:
+    def __init__(self, notes):
+        self.notes = notes
+        shorten_grace(long_s=0.2)
+
+    async def hold(self):
+        self.notes.add("held")
+        await self.notes.arrival("release")
+        return "finished"
+
+    async def endless(self):
+        while True:
+            yield await asyncio.sleep(0.01)
+
+
+def test_without_room_an_update_waits_for_a_request_but_not_for_an_endless_stream(url, notes, later):
+    handle = serve.run(Patient.bind(notes))
+    held, stream = handle.hold.remote(), handle.options(stream=True).endless.remote()
+    next(stream)
+    notes.wait("held")
+    update = later(serve.run, Patient.bind(notes))
+    until(lambda: "leaving replicas" in deployment_status("Patient").message)
+    with pytest.raises(TimeoutError):
+        held.result(timeout_s=1)
+    notes.add("release")
+    assert held.result() == "finished"
+    update.result()
+    with pytest.raises(skate.exceptions.ActorDiedError):
+        list(stream)
 
 
 def test_a_later_run_overtakes_one_that_is_stuck(url, notes, later):

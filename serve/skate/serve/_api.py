@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -75,7 +77,8 @@ def run(
 ) -> DeploymentHandle[Any]:
     """Deploy an application, or replace the one with this name. Return its handle once it has the traffic.
 
-    If it cannot start, whatever had the name goes on serving. `route_prefix` is "/" by default, and None for no route.
+    Replicas are replaced, unless their deployment states a `version` and that is unchanged. If the application cannot
+    start, whatever had the name goes on serving. `route_prefix` is "/" by default, and None for no route.
     """
     if context.this_replica is not None and context.this_replica.servable_object is None:
         raise RayServeException(
@@ -88,9 +91,12 @@ def run(
     check_route_prefix(route_prefix := prefix_for(target, route_prefix))
     parse_logging(logging_config, LoggingConfig())
     start(http_options={"host": host, "port": port})
-    draft = Draft(name, target, parse_logging(logging_config, default_logging()))
-    release = draft.publish(route_prefix, None)
-    _adopt(*deploy(release))
+    logs, is_update = parse_logging(logging_config, default_logging()), name in releases()
+    release = Draft(name, target, logs).publish(route_prefix, None)
+    deployed = deploy(release)
+    _adopt(deployed.controller, deployed.snapshot)
+    if is_update and logs.level <= logging.INFO:
+        print(deployed.summary, file=sys.stderr)
     if blocking:
         with until_signalled() as signalled:
             wait_for(signalled)
@@ -106,13 +112,19 @@ def default_logging() -> LoggingConfig:
     return instance.logging if skate.is_initialized() and (instance := directory.instance()) else LoggingConfig()
 
 
-def deploy(release: Release) -> tuple[ActorHandle[Any], Snapshot]:
+class Deployed(NamedTuple):
+    controller: ActorHandle[Any]
+    snapshot: Snapshot
+    summary: str
+
+
+def deploy(release: Release) -> Deployed:
     controller = directory.require()
     if refusal := skate.get(controller.deploy.remote(release)):
         raise RayServeException(refusal)
     if isinstance(outcome := skate.get(controller.outcome.remote(release.app, release.id)), str):
         raise DeployError(f"Deploying the application {release.app!r} failed. {outcome}")
-    return controller, outcome
+    return Deployed(controller, *outcome)
 
 
 class DeployError(RayServeException, RuntimeError):

@@ -8,12 +8,14 @@ import functools
 import inspect
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Set
 from typing import Any
 
 import msgspec
 
+from skate.serve import _batch_room
 from skate.serve._loops import spawn
+from skate.serve._methods import base_named, class_name
 from skate.serve._parsing import Amount, PositiveCount, parse
 from skate.serve.context import RequestContext, get_multiplexed_model_id, this_request
 from skate.serve.exceptions import RayServeException
@@ -146,7 +148,9 @@ class _Batch:
                 await self._share(members, [error] * len(members))
 
     async def _share(self, members: list[_Member], results: Any) -> None:
-        if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__") or len(results) != len(members):
+        # A set has no order, and iterating over a mapping or a table gives its keys or columns.
+        is_sequence = not (isinstance(results, str | bytes | Mapping | Set) or hasattr(results, "columns"))
+        if not is_sequence or not hasattr(results, "__len__") or len(results) != len(members):
             found = f"{type(results).__name__}" + (f" of {len(results)}" if hasattr(results, "__len__") else "")
             raise RayServeException(f"A batch of {len(members)} needs a sequence of as many results, not a {found}.")
         for member, result in zip(members, results, strict=True):
@@ -211,21 +215,35 @@ class _Batcher:
         parameters = self._signature.parameters
         if any(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters.values()):
             raise TypeError(f"{function.__name__} cannot be batched with *args or **kwargs. Name each parameter.")
-        self._owner = next((name for name in list(parameters)[:1] if name in ("self", "cls")), "")
+        self._first, self._class_name = next(iter(parameters), ""), class_name(function)
         self._queues: dict[tuple[int, object], _Queue] = {}
 
     def set(self, name: str, value: object) -> None:
         parse(_Options, msgspec.structs.asdict(self._options) | {name: value}, "options of serve.batch")
         setattr(self._options, name, value)
+        self._ask_for_room()
 
     def join(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Member:
         arguments = self._signature.bind(*args, **kwargs).arguments
-        owner = {self._owner: arguments.pop(self._owner)} if self._owner else {}
-        key = id(owner.get(self._owner)), asyncio.get_running_loop()
+        owner = {self._first: arguments.pop(self._first)} if self._is_method_call(args) else {}
+        key = id(owner.get(self._first)), asyncio.get_running_loop()
         if (queue := self._queues.get(key)) is None:
+            self._ask_for_room()
             queue = _Queue(functools.partial(self._call, owner), self._options, lambda: self._queues.pop(key, None))
             self._queues[key] = queue
         return _Member(queue, arguments)
+
+    def _is_method_call(self, args: tuple[Any, ...]) -> bool:
+        if self._first in ("self", "cls"):
+            return True
+        if not (self._class_name and args):
+            return False
+        base = base_named(args[0] if isinstance(args[0], type) else type(args[0]), self._class_name)
+        return base is not None and not isinstance(vars(base).get(self._function.__name__), staticmethod)
+
+    def _ask_for_room(self) -> None:
+        options = self._options
+        _batch_room.ask(self._function.__qualname__, options.max_batch_size * options.max_concurrent_batches)
 
     def _call(self, owner: dict[str, Any], lists: dict[str, list[Any]]) -> Any:
         bound = inspect.BoundArguments(self._signature, owner | lists)

@@ -90,7 +90,8 @@ def run(address: str | None, app_dir: str, blocking: bool, reload: bool, **given
 def deploy(address: str | None, app_dir: str, **given: Any) -> None:
     """Deploy TARGET on a started cluster, and leave it running.
 
-    TARGET is as for `run`. A file also removes the applications of earlier files that it leaves out.
+    TARGET is as for `run`. Replicas are replaced, unless their deployment states a version and that is unchanged.
+    A file also removes the applications that were deployed by import path and that it leaves out.
     """
     target = _Target(**given)
     configuration = target.read()
@@ -192,9 +193,9 @@ class _Target:
             entry.runtime_env = self._environment | entry.runtime_env
         return configuration
 
-    def deploy(self, configuration: Configuration, restart: bool = False) -> None:
+    def deploy(self, configuration: Configuration) -> None:
         self.names |= {entry.name for entry in configuration.applications}
-        _importing.apply(configuration, prune=self.file is not None, restart=restart)
+        _importing.apply(configuration, click.echo, prune=self.file is not None)
 
     def announce(self) -> None:
         found = _api.status()
@@ -216,7 +217,7 @@ def _reload(target: _Target, folders: set[str], signalled: threading.Event) -> N
     for number, changes in enumerate(rounds):
         if changes or not number:
             try:
-                target.deploy(target.read(), restart=any(path != target.file for _, path in changes) or not number)
+                target.deploy(target.read())
             except _MENDABLE as error:
                 click.echo(f"{error}\nWaiting for a change.", err=True)
             else:

@@ -64,13 +64,14 @@ class Options(msgspec.Struct, frozen=True):
     ray_actor_options: Any = None
     user_config: Any = None
     logging_config: Any = None
-    max_ongoing_requests: PositiveCount = 5
+    max_ongoing_requests: PositiveCount | None = None
     max_queued_requests: Annotated[int, msgspec.Meta(ge=-1, le=10**9)] | None = None
     max_request_retries: Count = 0
     max_constructor_retry_count: PositiveCount = 3
     health_check_period_s: PositiveAmount = 10
     health_check_timeout_s: PositiveAmount = 30
-    graceful_shutdown_timeout_s: Amount = 20
+    startup_timeout_s: PositiveAmount | None = None
+    graceful_shutdown_timeout_s: Amount | None = None
     graceful_shutdown_wait_loop_s: Amount | None = None
     """Ignored: a replica notices at once that it has drained."""
 
@@ -153,6 +154,8 @@ class Deployment:
     def __getattr__(self, name: str) -> Any:
         if name not in Options.__struct_fields__:
             raise AttributeError(f"A deployment has no attribute {name!r}. Its class or function is .func_or_class.")
+        if name == "max_ongoing_requests":
+            return self._settings.capacity()
         is_resolved = name in ("num_replicas", "autoscaling_config")
         return getattr(self._settings if is_resolved else self._options, name)
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 import inspect
-import os
-import sys
-import sysconfig
 import traceback
 import typing
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -23,66 +18,64 @@ from skate.exceptions import RayError
 from skate.serve import _api
 from skate.serve._deployment import Application, Deployment, parse_logging
 from skate.serve._files import Configuration, Entry
-from skate.serve._release import Draft
+from skate.serve._release import Draft, shipped_afresh
 from skate.serve.exceptions import RayServeException
 
 
-def apply(configuration: Configuration, *, prune: bool, restart: bool = False) -> None:
-    """Deploy its applications together, and with `prune` remove those of earlier files that it leaves out.
+def apply(configuration: Configuration, report: Callable[[str], object], *, prune: bool) -> None:
+    """Deploy its applications together, and with `prune` remove those deployed by import path that it leaves out.
 
-    Unless `restart`, replicas whose code and resources are unchanged keep running.
+    `report` gets a sentence for each application that has changed, even if others then fail.
     """
     entries: list[Entry] = configuration.applications
     _api.start(configuration.proxy_location, configuration.http_options, None, configuration.logging_config)
     named = {entry.name for entry in entries}
-    dropped = [release for release in _api.releases().values() if prune and release.source and release.app not in named]
-    prefixes = {"/" if entry.route_prefix is msgspec.UNSET else entry.route_prefix for entry in entries} - {None}
-    for release in dropped:
-        if release.route_prefix in prefixes:
-            _api.delete(release.app)
-    deploying = [_submit(entry, restart) for entry in entries]
-    if failures := list(filter(None, map(_outcome, deploying))):
+    dropped = [name for name, release in _api.releases().items() if prune and release.source and name not in named]
+    failures = []
+    for entry, deploying in [(entry, _submit(entry, dropped)) for entry in entries]:
+        try:
+            succeeded, text = skate.get(deploying)
+        except RayError as error:
+            succeeded, text = False, f"Deploying the application {entry.name!r} failed. {error}"
+        if succeeded:
+            report(text)
+        else:
+            failures.append(text)
+    for name in dropped:
+        if not failures or name not in _api.releases():  # it may have given way to another already
+            _api.delete(name)
+            report(f"Removed the application {name!r}, which the configuration leaves out.")
+    if failures:
         raise _api.DeployError("\n\n".join(failures))
-    for release in dropped:
-        _api.delete(release.app)
 
 
 def describe(entry: Entry) -> list[dict[str, Any]]:
     """The options that the application's code gives to each of its deployments."""
-    deployments = _draft(entry, _load(entry), None).deployments
+    deployments = _draft(entry, _load(entry)).deployments
     return [{**deployment._given, "name": name} for name, deployment in deployments.items()]
 
 
-def _submit(entry: Entry, restart: bool) -> skate.ObjectRef[str]:
-    environment = dict(entry.runtime_env)
-    if "working_dir" in environment or "py_modules" in environment:
-        # The core copies a folder once for each list of patterns. This one is a comment, so that it looks again.
-        environment["excludes"] = [*environment.get("excludes", ()), f"# {uuid.uuid4().hex}"]
+def _submit(entry: Entry, dropped: list[str]) -> skate.ObjectRef[tuple[bool, str]]:
+    # The modules as they are on disk, although this program may have deployed them before. The replicas keep those.
+    variables = {**(entry.runtime_env.get("env_vars") or {}), "SKATE_CODE_VERSION": uuid.uuid4().hex}
+    environment = shipped_afresh(entry.runtime_env | {"env_vars": variables})
     options: dict[str, Any] = {"num_cpus": 0, "max_calls": 1, "max_retries": 0, "name": entry.name}
-    return skate.remote(_deploy, runtime_env=environment, **options).remote(entry, restart)
+    return skate.remote(_deploy, runtime_env=environment, **options).remote(entry, dropped)
 
 
-def _outcome(ref: skate.ObjectRef[str]) -> str:
+def _deploy(entry: Entry, dropped: list[str]) -> tuple[bool, str]:
+    """Return whether it succeeded, and what it changed or why it failed."""
     try:
-        return skate.get(ref)
-    except RayError as error:
-        return str(error)
-
-
-def _deploy(entry: Entry, restart: bool) -> str:
-    """Return why it failed, if it did."""
-    try:
-        loaded = set(sys.modules)
         application = _load(entry)
-        draft = _draft(entry, application, None if restart else _fingerprint(entry, sys.modules.keys() - loaded))
         prefix = _api.prefix_for(application) if entry.route_prefix is msgspec.UNSET else entry.route_prefix
-        _api.deploy(draft.publish(prefix, {"name": entry.name} | msgspec.to_builtins(entry)))
+        source = {"name": entry.name} | msgspec.to_builtins(entry)
+        return True, _api.deploy(_draft(entry, application).publish(prefix, source, dropped)).summary
     except (RayServeException, TypeError, ValueError) as error:
-        return str(error)
-    return ""
+        return False, str(error)
 
 
-def _draft(entry: Entry, application: Application, origin: str | None) -> Draft:
+def _draft(entry: Entry, application: Application) -> Draft:
+    origin = repr((entry.place, entry.args, entry.runtime_env))
     overrides = {options["name"]: options for options in entry.deployments}
     logging_config = parse_logging(entry.logging_config, _api.default_logging())
     return Draft(entry.name, application, logging_config, overrides, origin)
@@ -121,22 +114,3 @@ def _build(builder: Callable[..., Any], args: dict[str, Any]) -> Any:
         return builder()
     model = typing.get_type_hints(builder).get(parameters[0]) if parameters else None
     return builder(model.model_validate(args) if model and hasattr(model, "model_validate") else args)
-
-
-def _fingerprint(entry: Entry, imported: set[str]) -> str:
-    """Of the entry's code: its arguments and environment, the user's modules, and what is shipped with them."""
-    digest = hashlib.sha256(repr((entry.import_path, entry.args, entry.runtime_env)).encode())
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    files = [(name, getattr(sys.modules[name], "__dict__", {}).get("__file__")) for name in sorted(imported)]
-    own = entry.place[0].partition(".")[0]
-    paths = [
-        Path(file)
-        for name, file in files
-        if isinstance(file, str) and os.path.isfile(file) and (not file.startswith(installed) or name.startswith(own))
-    ]
-    if "working_dir" in entry.runtime_env:  # without the configuration, whose changes need not restart anything
-        shipped = (path for path in sorted(Path().rglob("*")) if path.suffix not in (".pyc", ".yaml", ".yml"))
-        paths += filter(Path.is_file, shipped)
-    for path in paths:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

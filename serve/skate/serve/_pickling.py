@@ -66,7 +66,7 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is contextvars.ContextVar:
             return _new_variable, (value.name, *_default_of(value))
         if (kind.__module__, kind.__name__) == ("starlette.datastructures", "State"):  # it recurses when unpickled
-            return kind, (vars(value)["_state"],)
+            return _new_object, (kind, vars(value))
         if kind is types.CodeType:  # cloudpickle may drop the file's name, and so the source lines of tracebacks
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
@@ -126,6 +126,12 @@ def _run_script(path: str, source: str) -> types.ModuleType:
     module.__file__ = path
     exec(compile(source, path, "exec"), vars(module))
     return module
+
+
+def _new_object(kind: type, attributes: dict[str, Any]) -> object:
+    made: object = object.__new__(kind)
+    vars(made).update(attributes)
+    return made
 
 
 def _new_lock(is_reentrant: bool) -> object:

@@ -15,6 +15,8 @@ NAMESPACE = "serve"
 
 Resources = dict[str, float]
 
+_DEFAULT_CAPACITY = 5
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """The options of a deployment that can change while its replicas run."""
@@ -23,14 +25,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     autoscaling_config: AutoscalingConfig | None = None
     user_config: bytes | None = None
     """Pickled."""
-    max_ongoing_requests: int = 5
+    max_ongoing_requests: int | None = None
     max_queued_requests: int | None = None
     max_request_retries: int = 0
     max_constructor_retry_count: int = 3
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30
-    graceful_shutdown_timeout_s: float = 20
+    startup_timeout_s: float | None = None
+    graceful_shutdown_timeout_s: float | None = None
     logging_config: LoggingConfig = LoggingConfig()
+
+    def capacity(self, batch_room: int = 0) -> int:
+        """How many requests a replica takes at once, if it takes `batch_room` of them to fill its batches."""
+        return self.max_ongoing_requests or max(_DEFAULT_CAPACITY, batch_room)
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,9 +47,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     version: str
     """Names the replicas that run this plan. A later plan has the same version if they can stay."""
     digest: str
-    """Of all that a running replica cannot change: code, arguments, resources and environment."""
-    is_versioned: bool = False
-    """Whether the same digest always means the same replicas. Otherwise an identical release restarts them."""
+    """Of the `version` that the user stated, and the resources and environment. Without one, no two are alike."""
     launcher: str = ""
     actor_options: dict[str, Any] = {}
     dependencies: dict[str, str] = {}
@@ -67,6 +72,10 @@ class Release(msgspec.Struct, frozen=True, kw_only=True):
     created_at: float = 0
     source: dict[str, Any] | None = None
     """Its entry in a configuration file, if it came from one."""
+    displaces: list[str] = []
+    """The applications that its file leaves out. It may take their routes and resources."""
+    summary: str = ""
+    """What it changes, in words. The controller fills this in."""
 
 
 class Address(msgspec.Struct, frozen=True):

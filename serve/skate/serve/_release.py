@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import inspect
 import itertools
 import json
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -25,17 +24,8 @@ from skate.serve.handle import DeploymentHandle
 from skate.serve.schema import LoggingConfig
 
 
-@functools.cache
-def _this_process() -> str:
-    """Part of a digest, since a pickle does not show whether the modules that it names have changed between programs.
-
-    It is made on first use, because workers are forked with this module imported.
-    """
-    return uuid.uuid4().hex
-
-
 class Draft:
-    """`overrides` are options by deployment. `origin` stands for the code, if it was imported by path."""
+    """`overrides` are options by deployment. `origin` is the import path with its arguments and environment."""
 
     def __init__(
         self,
@@ -43,7 +33,7 @@ class Draft:
         ingress: Application,
         logging_config: LoggingConfig,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
-        origin: str | None = None,
+        origin: object = None,
     ) -> None:
         self._name, self._logging_config, self._overrides, self._origin = name, logging_config, overrides or {}, origin
         self._names: dict[Application, str] = {}
@@ -55,7 +45,9 @@ class Draft:
         for unknown in self._overrides.keys() - self._plans.keys():
             raise ValueError(f"The application {name!r} has no deployment {unknown!r}. {suggest(unknown, self._plans)}")
 
-    def publish(self, route_prefix: str | None, source: dict[str, Any] | None) -> Release:
+    def publish(
+        self, route_prefix: str | None, source: dict[str, Any] | None, displaces: Sequence[str] = ()
+    ) -> Release:
         id, plans = uuid.uuid4().hex, dict(self._plans)
         groups: dict[str, list[str]] = {}
         for name, environment in self._environments.items():
@@ -63,7 +55,7 @@ class Draft:
         launchers = []
         try:
             for number, names in enumerate(groups.values()):
-                launcher, environment = f"launcher/{id}/{number}", self._environments[names[0]]
+                launcher, environment = f"launcher/{id}/{number}", shipped_afresh(self._environments[names[0]])
                 definitions = {name: self._definitions[name] for name in names}
                 options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "runtime_env": environment}
                 launchers.append(directory.start_actor(Launcher, launcher, definitions, **options))
@@ -80,6 +72,7 @@ class Draft:
             route_prefix=route_prefix,
             created_at=time.time(),
             source=source,
+            displaces=list(displaces),
         )
 
     def _add(self, application: Application) -> str:
@@ -103,17 +96,26 @@ class Draft:
             raise ValueError(f"{name} has a user_config, so it must be a class with a method reconfigure(config).")
         actor_options = options.actor_options
         self._definitions[name], self._environments[name] = definition, actor_options.pop("runtime_env", None)
-        code = options.version or self._origin or _this_process() + hashlib.sha256(definition).hexdigest()
+        # Nothing shows whether the files that a constructor reads have changed, so only the user can vouch for that.
+        identity = [options.version or uuid.uuid4().hex, self._origin, options.actor_options, sorted(dependencies)]
         self._plans[name] = Plan(
             name=name,
             version=uuid.uuid4().hex,
-            digest=hashlib.sha256(_text([code, options.actor_options]).encode()).hexdigest(),
-            is_versioned=bool(options.version or self._origin),
+            digest=hashlib.sha256(_text(identity).encode()).hexdigest(),
             actor_options=actor_options,
             dependencies=dependencies,
             settings=options.settings(self._logging_config),
         )
         return name
+
+
+def shipped_afresh(environment: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The core copies a folder once for each list of patterns. The one added is a comment, so that it looks again."""
+    if environment and (environment.get("working_dir") or environment.get("py_modules")):
+        if (excludes := environment.get("excludes")) is None:
+            excludes = skate.get_runtime_context().runtime_env.get("excludes", ())
+        return {**environment, "excludes": [*excludes, f"# {uuid.uuid4().hex}"]}
+    return environment
 
 
 def _text(value: object) -> str:

@@ -41,11 +41,12 @@ async def _apply(request: Request) -> Response:
     async for piece in request.stream():
         if len(body := body + piece) > _CONFIGURATION_BYTES:
             return PlainTextResponse(f"A configuration may have {_CONFIGURATION_BYTES:,} bytes.", 413)
+    changes: list[str] = []
     try:
-        await run_in_threadpool(_importing.apply, parse_configuration(json.loads(body)), prune=True)
+        await run_in_threadpool(_importing.apply, parse_configuration(json.loads(body)), changes.append, prune=True)
     except (RayServeException, ImportError, TypeError, ValueError) as error:
-        return PlainTextResponse(str(error), 400)
-    return Response()
+        return PlainTextResponse("\n".join([*changes, str(error)]), 400)
+    return PlainTextResponse("\n".join(changes))
 
 
 def _shut_down(request: Request) -> Response:

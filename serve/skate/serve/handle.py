@@ -73,6 +73,10 @@ class _Response:
         """Stop the request, and those that it has made. Waiting for it then raises `RequestCancelledError`."""
         self._call.cancel()
 
+    def _refuse_to_block(self, remedy: str) -> None:
+        if self._call.needs_this_thread:
+            raise RuntimeError(f"Waiting here would block the event loop that gets the reply. Use {remedy} instead.")
+
     async def _wait_async(self) -> None:
         try:
             await self._call.wait_async()
@@ -94,7 +98,7 @@ class DeploymentResponse(_Response, Generic[T]):
 
     def result(self, *, timeout_s: float | None = None) -> T:
         """Wait for the result. After `timeout_s` this raises `TimeoutError`, and the request goes on."""
-        _refuse_to_block_a_loop("`await response`")
+        self._refuse_to_block("`await response`")
         if not self._call.wait(timeout_s):
             raise GetTimeoutError(f"The request {self.request_id} had no result after {timeout_s} s.")
         self._call.raise_error()
@@ -121,7 +125,7 @@ class DeploymentResponseGenerator(_Response, Generic[T]):
         return self
 
     def __next__(self) -> T:
-        _refuse_to_block_a_loop("`async for`")
+        self._refuse_to_block("`async for`")
         self._call.wait(None)
         item: T = values.unpack(self._take(StopIteration))
         return item
@@ -139,8 +143,3 @@ class DeploymentResponseGenerator(_Response, Generic[T]):
 
     def __del__(self) -> None:
         self.cancel()
-
-
-def _refuse_to_block_a_loop(remedy: str) -> None:
-    if asyncio._get_running_loop() is not None:
-        raise RuntimeError(f"Waiting for a deployment here would block the event loop. Use {remedy} instead.")

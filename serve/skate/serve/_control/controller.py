@@ -13,7 +13,8 @@ import msgspec
 import skate
 from skate.serve._control import directory, reports
 from skate.serve._control.proxies import Proxies
-from skate.serve._control.reconciler import Capacity, Configure, Launch, Reconciler
+from skate.serve._control.reconciler import Configure, Hurry, Launch, Reconciler
+from skate.serve._control.resources import Capacity
 from skate.serve._control.state import App
 from skate.serve._control.supervisor import Supervisor
 from skate.serve._loops import first, logger, spawn
@@ -75,16 +76,16 @@ class Controller:
             self._step()
         return None
 
-    async def outcome(self, name: str, release: str) -> Snapshot | str:
-        """Wait until the release has the traffic, or return why it never will."""
+    async def outcome(self, name: str, release: str) -> tuple[Snapshot, str] | str:
+        """Wait until the release has the traffic and return what it changed, or return why it never will."""
         apps = self._reconciler.apps
         await self._until(lambda: not (app := apps.get(name)) or not app.staged or app.staged.id != release)
         app = apps.get(name)
-        if app and app.live and app.live.id == release:
-            await self._proxies.catch_up(self._snapshot)
-            return self._snapshot
         if app and app.failed and app.failed[0].id == release:
             return app.failed[1]
+        if app and (live := app.live) and live.id == release:
+            await self._proxies.catch_up(self._snapshot)
+            return self._snapshot, live.summary
         return "The application was deleted or deployed again meanwhile."
 
     async def delete(self, name: str, wait: bool) -> Snapshot:
@@ -105,6 +106,11 @@ class Controller:
     async def report_load(self, router: str, key: Key, load: float) -> None:
         self._reconciler.on_load(key, router, load, time.time())
 
+    async def report_waiting(self, replica: str, only_streams: bool) -> None:
+        """A router still has requests at a replica that is leaving."""
+        if supervisor := self._supervisors.get(replica):
+            supervisor.on_awaited(only_streams)
+
     async def status(self) -> ServeStatus:
         applications = {name: reports.overview(app) for name, app in self._reconciler.apps.items()}
         return ServeStatus(proxies=self._proxies.statuses(), urls=self._proxies.urls(), applications=applications)
@@ -121,8 +127,7 @@ class Controller:
 
     async def _close(self) -> None:
         apps = self._reconciler.apps
-        waits = [plan.settings.graceful_shutdown_timeout_s for app in apps.values() for plan in app.plans.values()]
-        await self._proxies.close(max(waits, default=0) + 1)
+        await self._proxies.close()
         for name in apps:
             self._reconciler.delete(name)
         await self._until(lambda: not apps)
@@ -164,7 +169,11 @@ class Controller:
 
     def _step(self) -> None:
         apps = self._reconciler.apps
-        free = skate.available_resources() if any(app.staged and app.live for app in apps.values()) else {}
+        free = (
+            skate.available_resources()
+            if any(plan.needs for app in apps.values() for plan in app.plans.values())
+            else {}
+        )
         actions = self._reconciler.step(Capacity(free, [node["Resources"] for node in self._nodes]), time.time())
         for action in actions:  # none begins before this method returns
             if isinstance(action, Launch):
@@ -172,13 +181,15 @@ class Controller:
                 self._supervisors[action.replica.id] = supervisor
             elif isinstance(action, Configure):
                 self._supervisors[action.replica.id].configure(action.plan)
+            elif isinstance(action, Hurry):
+                self._supervisors[action.replica.id].hurry()
             else:
                 self._supervisors[action.replica.id].stop()
         self._supervisors = {id: self._supervisors[id] for app in apps.values() for id in app.replicas}
         self._store()
         if (table := reports.routing_table(apps.values())) != self._snapshot.table or not self._snapshot.serial:
             self._publish(table)
-        launchers = {plan.launcher for app in apps.values() for plan in app.plans.values()}
+        launchers = {name for app in apps.values() for name in app.launchers}
         for name in self._launchers - launchers:
             _kill(name)
         self._launchers = launchers

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from skate.serve._loops import as_coroutine
+
+FAILED_CHECKS = 3
+"""In a row, before a replica is unhealthy."""
 
 _COMPUTING_SHARE = 0.05
 """Of one CPU. A process that only waits, and answers for its pulse, takes far less."""
 _COMPUTING_ALLOWANCE = 10
 """A long computation looks like an endless loop, so one gets this many timeouts to finish."""
+_LOADING_SHARE = 0.005
+"""Of one CPU. Even a slow download takes more."""
+_LOADING_INTERVAL_S = 5.0
 
 
 class Pulse(NamedTuple):
@@ -48,3 +54,13 @@ async def until_unwell(take_pulse: Callable[[], Any], limits: Callable[[], tuple
     finally:
         if asking is not None and not asking.cancel():
             asking.exception()  # seen, so that it is not logged
+
+
+async def watch_loading(take_pulse: Callable[[], Any], on_work: Callable[[], object]) -> NoReturn:
+    """Call `on_work` after each interval in which the process has not been idle."""
+    cpu_s = 0.0
+    while True:
+        await asyncio.sleep(_LOADING_INTERVAL_S)
+        before_s, cpu_s = cpu_s, (await take_pulse()).cpu_s
+        if cpu_s - before_s > _LOADING_SHARE * _LOADING_INTERVAL_S:
+            on_work()

@@ -59,7 +59,7 @@ class _Keeper:
         self.port, self.status, self.failure = outcome, ProxyStatus.HEALTHY, ""
         self.was_tried.set()
         with contextlib.suppress(RayError):
-            await first(actor_death(actor), until_unwell(actor.pulse.remote, lambda: _HEALTH_LIMITS_S))
+            await first(actor_death(actor), _until_wedged(actor))
         logger.warning("The HTTP proxy on the node %s has died or stopped answering. It is replaced.", self._node_id)
 
     def _report(self, failure: str) -> None:
@@ -107,15 +107,18 @@ class Proxies:
         One that counts as starting may be serving already, since a controller that has restarted knows no better.
         """
         actors = [keeper.actor for keeper in self._keepers.values() if keeper.status is not ProxyStatus.UNHEALTHY]
-        await _settle([actor.catch_up.remote(snapshot) for actor in actors if actor], _CATCH_UP_S)
+        refs = [actor.catch_up.remote(snapshot) for actor in actors if actor]
+        await first(asyncio.gather(*refs, return_exceptions=True), asyncio.sleep(_CATCH_UP_S))
 
-    async def close(self, timeout_s: float) -> None:
+    async def close(self) -> None:
         """Stop listening, and finish the requests that have been accepted."""
         self._is_closed = True
         keepers, self._keepers = self._keepers.values(), {}
         for keeper in keepers:
             keeper.task.cancel()
-        await _settle([keeper.actor.drain.remote() for keeper in keepers if keeper.actor], timeout_s)
+        actors = [keeper.actor for keeper in keepers if keeper.actor]
+        draining = [first(actor.drain.remote(), _until_wedged(actor)) for actor in actors]
+        await asyncio.gather(*draining, return_exceptions=True)
 
     def statuses(self) -> dict[str, ProxyStatus]:
         return {node_id: keeper.status for node_id, keeper in self._keepers.items()}
@@ -132,5 +135,5 @@ class Proxies:
             await keeper.was_tried.wait()
 
 
-async def _settle(refs: list[skate.ObjectRef[Any]], timeout_s: float) -> None:
-    await first(asyncio.gather(*refs, return_exceptions=True), asyncio.sleep(timeout_s))
+async def _until_wedged(proxy: ActorHandle[Any]) -> None:
+    await until_unwell(proxy.pulse.remote, lambda: _HEALTH_LIMITS_S)

@@ -50,10 +50,10 @@ def overview(app: App) -> ApplicationStatusOverview:
     deployments = {name: _deployment(app, plan) for name, plan in plans.items()}
     sick = [name for name, deployment in deployments.items() if deployment.status is DeploymentStatus.UNHEALTHY]
     status, message = ApplicationStatus.RUNNING, ""
-    if app.staged:
-        status = ApplicationStatus.DEPLOYING
-    elif app.failed:
+    if app.failed:
         status, message = ApplicationStatus.DEPLOY_FAILED, app.failed[1]
+    elif app.staged:
+        status = ApplicationStatus.DEPLOYING
     elif not app.live:
         status = ApplicationStatus.DELETING
     elif sick:
@@ -84,4 +84,6 @@ def _deployment(app: App, plan: Plan) -> DeploymentStatusOverview:
         status = DeploymentStatus.HEALTHY
     if waiting := sum(replica.phase is Phase.STARTING and not replica.is_placed for replica in own):
         message = message or f"Waiting for {waiting} processes" + (f", each with {plan.needs}." if plan.needs else ".")
+    if (leaving := phases[Phase.STOPPING.value]) and (is_short or not app.live):
+        message = f"{message} Waiting for {leaving} leaving replicas to finish their requests.".lstrip()
     return DeploymentStatusOverview(status=status, replica_states=dict(phases), message=message)

@@ -15,6 +15,9 @@ class Phase(str, enum.Enum):
     STOPPING = "STOPPING"
 
 
+ACTIVE = (Phase.STARTING, Phase.RUNNING)
+
+
 class Replica(msgspec.Struct):
     id: str
     version: str
@@ -25,6 +28,10 @@ class Replica(msgspec.Struct):
     is_placed: bool = False
     is_configuring: bool = False
     address: Address | None = None
+    is_stuck: bool = False
+    """Whether it is leaving because it got nothing done. It stays while a client waits for it."""
+    is_hurried: bool = False
+    """Whether it has been told that it is in the way, so that streams which may never end cannot keep it."""
 
 
 class Trouble(msgspec.Struct):
@@ -35,6 +42,14 @@ class Trouble(msgspec.Struct):
     retry_at: float = 0
 
 
+class Strikes(msgspec.Struct):
+    """How many of a version's replicas have failed after starting, each in the place of the one before."""
+
+    count: int
+    last_at: float
+    message: str
+
+
 class App(msgspec.Struct):
     name: str
     live: Release | None = None
@@ -42,7 +57,11 @@ class App(msgspec.Struct):
     staged: Release | None = None
     """The release that gets it once all its replicas are ready."""
     failed: tuple[Release, str] | None = None
-    """The latest release and why, if it did not start."""
+    """The latest release and why, if it did not start or was rolled back."""
+    previous: Release | None = None
+    """The release to go back to, until the live one has proved itself."""
+    calm_since: float | None = None
+    """Since when the live release has had no failure to make up for."""
     outgoing: dict[str, Plan] = {}
     """By version: what is in neither release, and still has replicas."""
     replicas: dict[str, Replica] = {}
@@ -51,6 +70,7 @@ class App(msgspec.Struct):
     evicted: dict[str, int] = {}
     """By version: how many live replicas have made room for staged ones."""
     troubles: dict[str, Trouble] = {}
+    strikes: dict[str, Strikes] = {}
 
     @property
     def releases(self) -> list[Release]:
@@ -64,6 +84,16 @@ class App(msgspec.Struct):
     @property
     def plans(self) -> dict[str, Plan]:
         return self.outgoing | {version: plan for version, (_, plan) in self.current.items()}
+
+    @property
+    def launchers(self) -> set[str]:
+        """Those that hold code which may still be needed."""
+        kept = self.previous.plans.values() if self.previous else ()
+        return {plan.launcher for plan in (*self.plans.values(), *kept)}
+
+    @property
+    def is_rolling_back(self) -> bool:
+        return self.staged is not None and self.failed is not None
 
     def replicas_of(self, version: str, *phases: Phase) -> list[Replica]:
         """In any of these phases, or by default in any at all."""

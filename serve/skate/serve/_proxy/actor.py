@@ -10,20 +10,21 @@ import os
 import resource
 import socket
 import time
-from typing import Any, cast
-
-import uvicorn
+from typing import Any
 
 from skate.actor import ActorHandle
+from skate.serve import _grace
 from skate.serve._control import directory
 from skate.serve._control.health import Pulse
 from skate.serve._loops import first, on_sigterm, run_on, spawn, start_loop
 from skate.serve._proxy import sockets
 from skate.serve._proxy.connection import Connection
 from skate.serve._proxy.gateway import Gateway
+from skate.serve._proxy.server import Server
 from skate.serve._records import Snapshot
 from skate.serve._routing.client import Client
 from skate.serve.config import HTTPOptions
+from skate.serve.exceptions import RayServeException
 from skate.serve.schema import LoggingConfig
 
 _QUEUE_LIMIT = 1000
@@ -38,7 +39,7 @@ class Proxy:
 
     def __init__(self, controller: ActorHandle[Any]) -> None:
         self._loop = start_loop("skate-serve-proxy")
-        self._server = _Server(Client(controller, self._loop, queue_limit=_QUEUE_LIMIT))
+        self._server = _Service(Client(controller, self._loop, queue_limit=_QUEUE_LIMIT))
         on_sigterm(self._leave)
         with contextlib.suppress(ValueError):  # macOS refuses its own "unlimited"
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -62,19 +63,18 @@ class Proxy:
         os._exit(0)
 
 
-class _Server:
+class _Service:
     _gateway: Gateway
-    _uvicorn: uvicorn.Server
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._serving: asyncio.Task[None] | None = None
+        self._server: Server | None = None
         self._port = self.ticks = 0
 
     async def start(self, options: HTTPOptions, port: int) -> int | str:
         # Without the routes it would answer 404. Meanwhile a refused connection tells a client to try again.
         self._client.update(await self._client.controller.listen.remote(0))
-        if self._serving is not None:  # the controller has restarted
+        if self._server is not None:  # the controller has restarted
             return self._port
         try:
             family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
@@ -83,44 +83,55 @@ class _Server:
             return _explain(error, options.host, port)
         instance = directory.instance()
         self._gateway = gateway = Gateway(self._client, options, instance.logging if instance else LoggingConfig())
-        config = uvicorn.Config(
-            functools.partial(sockets.relay, gateway),
-            http=cast(Any, functools.partial(Connection, gateway)),
-            interface="asgi3",
-            lifespan="off",
-            log_config=None,
-            log_level="warning",
-            server_header=False,
-            backlog=_BACKLOG,
-            forwarded_allow_ips=options.forwarded_allow_ips,
-            ws_max_size=min(_MESSAGE_BYTES, options.max_body_bytes),
-        )
-        self._uvicorn, self._port = uvicorn.Server(config), int(listener.getsockname()[1])
-        self._serving = spawn(self._uvicorn.serve([listener]))
-        spawn(self._tick())
+        self._port = int(listener.getsockname()[1])
+        try:
+            self._server = server = Server(
+                functools.partial(sockets.relay, gateway),
+                functools.partial(Connection, gateway),
+                interface="asgi3",
+                lifespan="off",
+                log_config=None,
+                log_level="warning",
+                server_header=False,
+                backlog=_BACKLOG,
+                forwarded_allow_ips=options.forwarded_allow_ips,
+                ws_max_size=min(_MESSAGE_BYTES, options.max_body_bytes),
+            )
+            await server.start(listener)
+        except RayServeException as error:
+            return str(error)
+        spawn(self._tick(server))
         return self._port
 
     async def catch_up(self, snapshot: Snapshot) -> None:
         self._client.update(snapshot)
 
-    async def _tick(self) -> None:
+    async def _tick(self, server: Server) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
             self.ticks += 1
             self._gateway.tick()
             now = time.monotonic()
-            connections: list[Any] = list(self._uvicorn.server_state.connections)
-            for connection in connections:
-                if isinstance(connection, Connection):
-                    connection.check_time(now)
+            for connection in _http_connections(server):
+                connection.check_time(now)
 
     async def drain(self) -> None:
-        if self._serving is not None:
-            self._gateway.is_draining = self._uvicorn.should_exit = True
-            targets = self._client.snapshot.table.targets.values()
-            timeout_s = max((target.settings.graceful_shutdown_timeout_s for target in targets), default=1)
-            await first(asyncio.shield(self._serving), asyncio.sleep(timeout_s))
+        if (server := self._server) is not None:
+            self._gateway.is_draining = True
+            server.stop()
+            await first(asyncio.shield(server.serving), self._until_limit(server))
             self._gateway.flush_log()
+
+    async def _until_limit(self, server: Server) -> None:
+        """Without a stated limit, only what might never end is given up: streams, and a queue that does not move."""
+        limits = [one.settings.graceful_shutdown_timeout_s for one in self._client.snapshot.table.targets.values()]
+        await asyncio.sleep(max((_grace.LONG_S if limit is None else limit for limit in limits), default=1))
+        while None in limits and any(connection.awaits_replica for connection in _http_connections(server)):
+            await asyncio.sleep(_TICK_S)
+
+
+def _http_connections(server: Server) -> list[Connection]:
+    return [connection for connection in server.connections if isinstance(connection, Connection)]
 
 
 def _explain(error: OSError, host: str, port: int) -> str:

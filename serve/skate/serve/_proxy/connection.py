@@ -8,22 +8,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import time
 from collections import deque
 from typing import Any, cast
 
 import httptools
-from uvicorn import Config
-from uvicorn.server import ServerState
 
 from skate.serve._proxy.gateway import MODEL_HEADERS, Gateway, is_request_id
 from skate.serve._proxy.request import HttpRequest
+from skate.serve._proxy.server import Server
 from skate.serve._routing import frames
 
 _NOTED = frozenset(
     {
         b"content-length",
         b"expect",
+        b"transfer-encoding",
         b"upgrade",
         b"x-request-id",
         b"x-forwarded-for",
@@ -36,6 +37,8 @@ _SMALL_BODY_BYTES = 2**16
 """A body up to this size is gathered first, so that it crosses in one frame, and its sender holds up no replica."""
 _LINGER_S = 2.0
 
+_find_bad_host_character = re.compile(rb"[\s/?#@\\]").search
+
 
 class _Refusal(Exception):
     def __init__(self, status: int, text: str) -> None:
@@ -43,15 +46,16 @@ class _Refusal(Exception):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, gateway: Gateway, config: Config, server_state: ServerState, **others: Any) -> None:
+    def __init__(self, gateway: Gateway, server: Server) -> None:
         self.gateway, self._options = gateway, gateway.options
-        self._config, self._server_state = config, server_state
+        self._uvicorn = server
         self._parser: Any = httptools.HttpRequestParser(self)
         self._requests: deque[HttpRequest] = deque()
         """Unanswered. Only the first is with a router, and the rest were pipelined behind it."""
         self._incoming: HttpRequest | None = None
         """The one whose body is arriving."""
-        self._url = b""
+        self._url = self._checked_host = b""
+        self._hosts = 0
         self._headers: list[tuple[bytes, bytes]] = []
         self._noted: dict[bytes, bytes] = {}
         self._head_bytes = self._unparsed_bytes = self._backlog_bytes = 0
@@ -59,14 +63,19 @@ class Connection(asyncio.Protocol):
         self._waiting_since = self._writing_since = time.monotonic()
         self.is_congested = False
 
+    @property
+    def awaits_replica(self) -> bool:
+        """Whether a replica is working on a reply of which nothing has come yet."""
+        return bool(self._requests) and self._requests[0].peer is not None and not self._requests[0].is_stream
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._client = (transport.get_extra_info("peername") or ("", 0))[:2]
         self._server = (transport.get_extra_info("sockname") or ("", 0))[:2]
-        self._server_state.connections.add(cast(Any, self))
+        self._uvicorn.connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._server_state.connections.discard(cast(Any, self))
+        self._uvicorn.connections.discard(self)
         self._parser = self._incoming = None
         self._abandon()
 
@@ -108,7 +117,8 @@ class Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._is_in_head, self._waiting_since = True, time.monotonic()
-        self._url, self._headers, self._head_bytes = b"", [], 0
+        self._url, self._headers = b"", []
+        self._head_bytes = self._hosts = 0
         if self._noted:
             self._noted = {}
 
@@ -117,7 +127,13 @@ class Connection(asyncio.Protocol):
             name, value = name.lower(), value.rstrip(b" \t")
             self._headers.append((name, value))
             self._head_bytes += len(name) + len(value) + 4
-            if name in _NOTED:
+            if name == b"host":
+                self._hosts += 1
+                if value != self._checked_host:
+                    if _find_bad_host_character(value):
+                        raise _Refusal(400, "The Host header must be a host, or a host and a port.")
+                    self._checked_host = value
+            elif name in _NOTED:
                 self._noted[name] = value
 
     def on_headers_complete(self) -> None:
@@ -126,6 +142,8 @@ class Connection(asyncio.Protocol):
             raise _Refusal(431, self._head_limit())
         if (version := parser.get_http_version()) not in _VERSIONS:
             raise _Refusal(505, "Only HTTP/1.1 and HTTP/1.0 are spoken here.")
+        if self._hosts != 1 and (self._hosts or version == "1.1"):
+            raise _Refusal(400, "A request must have exactly one Host header.")
         self._is_in_head, self._unparsed_bytes = False, 0
         if parser.should_upgrade():
             return
@@ -213,6 +231,10 @@ class Connection(asyncio.Protocol):
             if int(length) > self._options.max_body_bytes:
                 raise _Refusal(413, self._body_limit())
             request.is_small = int(length) <= _SMALL_BODY_BYTES
+        if b"transfer-encoding" in noted:
+            codings = [value.lower() for name, value in frame.headers if name == b"transfer-encoding"]
+            if codings != [b"chunked"]:  # the handler would take the encoded bytes for the body
+                raise _Refusal(501, "The only Transfer-Encoding that is understood here is chunked.")
         if noted.get(b"expect", b"").lower() == b"100-continue" and frame.version == "1.1":
             request.awaits_continue, request.is_small = True, False
         if (given := noted.get(b"x-request-id")) is not None:
@@ -236,8 +258,7 @@ class Connection(asyncio.Protocol):
             self._parser = httptools.HttpRequestParser(self)
             return self.data_received(again)
         self.connection_lost(None)
-        make: Any = self._config.ws_protocol_class
-        protocol = make(config=self._config, server_state=self._server_state, app_state={})
+        protocol = self._uvicorn.new_websocket()
         protocol.connection_made(self.transport)
         self.transport.set_protocol(protocol)
         protocol.data_received(again)

@@ -55,6 +55,10 @@ class HttpRequest(Request):
     def is_backed_up(self) -> bool:
         return (self.is_whole and not self.has_begun) or len(self._unsent or b"") > _UNSENT_BYTES
 
+    @property
+    def is_stream(self) -> bool:
+        return bool(self._status)
+
     def add_body(self, data: bytes) -> int:
         """Return how much has come in all."""
         self.awaits_continue = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -22,8 +23,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _INTERNAL_ERROR = 1011
-_GOODBYE_S = 5.0
-"""How long a handler may go on after its client has left."""
+_READ_AHEAD = 2
 _STATUSES = {"websocket.accept": 101, "websocket.close": 403}
 
 
@@ -33,11 +33,18 @@ class _Relay(Request):
         self.status = 0
         self._replies: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
         self._allowance = 0
-        self._has_credit = asyncio.Event()
+        self._unsent: deque[bytes] = deque()
+        self._has_room = asyncio.Event()
+        self._is_gone = False
+        """Whether the client has gone. What it sent is all in memory by then, so it is passed on without credit."""
+
+    @property
+    def is_stream(self) -> bool:
+        return True
 
     def on_credit(self, size_bytes: int) -> None:
         self._allowance += size_bytes
-        self._has_credit.set()
+        self._forward()
 
     def on_reply(self, frame: Head | Piece | Failure) -> None:
         self._replies.put_nowait(RuntimeError() if isinstance(frame, Failure) else frame.data or None)
@@ -52,41 +59,46 @@ class _Relay(Request):
 
     async def upward(self, receive: Receive) -> None:
         """It reads ahead while the handler is not listening, or it would never notice the client leave."""
-        waiting: asyncio.Queue[bytes] = asyncio.Queue(2)
-        forwarding = asyncio.create_task(self._forward(waiting))
-        try:
-            while (message := await receive())["type"] != "websocket.disconnect":
-                await waiting.put(msgspec.msgpack.encode(message))
-            if self.status:
-                await waiting.put(msgspec.msgpack.encode(message))
-                await asyncio.sleep(_GOODBYE_S)
-        finally:
-            forwarding.cancel()
-
-    async def _forward(self, waiting: asyncio.Queue[bytes]) -> None:
-        while data := await waiting.get():
-            while self._allowance <= 0:
-                self._has_credit.clear()
-                await self._has_credit.wait()
-            self._allowance -= self.send(data, True)
+        while True:
+            message = await receive()
+            self._unsent.append(msgspec.msgpack.encode(message))
+            if message["type"] == "websocket.disconnect":
+                return self._on_gone()
+            self._forward()
+            while len(self._unsent) > _READ_AHEAD:
+                self._has_room.clear()
+                await self._has_room.wait()
 
     async def downward(self, send: Send) -> None:
         is_open = False
-        with contextlib.suppress(OSError):  # the client has gone
-            while isinstance(reply := await self._replies.get(), bytes):
-                message = msgspec.msgpack.decode(reply)
-                if message["type"] == "websocket.accept":
-                    message["headers"] = [*(message.get("headers") or ()), (b"x-request-id", self.frame.request_id)]
-                self.status = self.status or _STATUSES.get(message["type"]) or message.get("status", 500)
-                is_open = self.status == 101 and message["type"] != "websocket.close"
+        while isinstance(reply := await self._replies.get(), bytes):
+            message = msgspec.msgpack.decode(reply)
+            if message["type"] == "websocket.accept":
+                message["headers"] = [*(message.get("headers") or ()), (b"x-request-id", self.frame.request_id)]
+            self.status = self.status or _STATUSES.get(message["type"]) or message.get("status", 500)
+            is_open = self.status == 101 and message["type"] != "websocket.close"
+            try:
                 await send(message)
+            except OSError:  # `upward` goes on to the end of what the client had sent
+                self._on_gone()
+            else:
                 self.acknowledge(len(reply) + PIECE_COST)
+        with contextlib.suppress(OSError):
             if not self.status:
                 self.status, text = describe_failure(reply or RuntimeError())
                 await _deny(send, self.status, text)
             elif is_open:
                 with contextlib.suppress(RuntimeError):  # the client has closed it
                     await send({"type": "websocket.close", "code": _INTERNAL_ERROR if reply else 1000})
+
+    def _on_gone(self) -> None:
+        self._is_gone = bool(self.status)
+        self._forward()
+
+    def _forward(self) -> None:
+        while self._unsent and (self._allowance > 0 or self._is_gone):
+            self._allowance -= self.send(self._unsent.popleft(), True)
+        self._has_room.set()
 
 
 async def relay(gateway: Gateway, scope: Message, receive: Receive, send: Send) -> None:

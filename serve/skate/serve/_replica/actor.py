@@ -27,6 +27,9 @@ from skate.serve._routing.links import LEASE_S
 
 ACTOR_OPTIONS: dict[str, Any] = {"max_concurrency": 16, "concurrency_groups": {"collect": 128, "health": 1}}
 
+_LONGEST_PULSE_S = 2.0
+"""A longer gap between pulses is a pause of this process, in which no router could be heard."""
+
 
 class Replica:
     def __init__(self, app: str, plan: Plan, replica: str) -> None:
@@ -38,6 +41,7 @@ class Replica:
         self._starting: Future[Address | str] | None = None
         self._draining: Future[None] | None = None
         self._ends: dict[str, ActorEnd] = {}
+        self._pulsed_at = time.monotonic()
         client.host_on(self._loop, plan.version)
         if plan.dependencies:
             client.current()  # now, so that its first call does not need the controller
@@ -61,11 +65,16 @@ class Replica:
             self._draining = self._draining or asyncio.run_coroutine_threadsafe(self._life.drain(), self._loop)
         self._draining.result()
 
+    def hurry(self) -> None:
+        self._life.departure.hurry()
+
     @skate.method(concurrency_group="health")
     def pulse(self) -> Pulse:
         self._loop.call_soon_threadsafe(self._life.turn)
+        before, self._pulsed_at = self._pulsed_at, time.monotonic()
         for link, end in list(self._ends.items()):
-            if time.monotonic() - end.heard_at > LEASE_S:
+            end.silent_s += min(self._pulsed_at - before, _LONGEST_PULSE_S)
+            if end.silent_s > LEASE_S:
                 self.close_link(link)
         return Pulse(self._life.beats, self._life.failure, time.process_time())
 
@@ -95,6 +104,9 @@ class Replica:
     def collect(self, link: str, wait: bool) -> bytes | None:
         return end.collect(wait) if (end := self._ends.get(link)) else None
 
+    def recall(self, link: str) -> int | None:
+        return end.recall() if (end := self._ends.get(link)) else None
+
     def close_link(self, link: str) -> None:
         if end := self._ends.pop(link, None):
             self._loop.call_soon_threadsafe(end.close)
@@ -111,5 +123,7 @@ class Replica:
         self._loop.call_soon_threadsafe(self._intake.parcels.drop, token)
 
     def _leave(self) -> None:
+        self._life.failure = "It got SIGTERM."  # so that it is replaced while it drains
+        self.hurry()
         self.drain()
         os._exit(0)

@@ -8,9 +8,11 @@ import traceback
 from collections import deque
 from typing import TYPE_CHECKING
 
+from skate.serve import _grace
 from skate.serve._loops import logger
 from skate.serve._routing import frames
 from skate.serve._routing.frames import PIECE_COST, WINDOW_BYTES, Piece
+from skate.serve._routing.wire import BEGUN, RECALLED
 from skate.serve.context import RequestContext, this_request
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ class Exchange:
     # Most requests touch none of these.
     task: asyncio.Task[None] | None = None
     is_cancelled = is_answered = has_failed = False
+    is_deserted = False
+    """Whether its client has gone."""
     _context: RequestContext | None = None
     _allowance = WINDOW_BYTES
     _consumed = WINDOW_BYTES
@@ -35,6 +39,19 @@ class Exchange:
         self.session, self.opening, self.id = session, opening, opening.id
         self.servable = session.intake.servable
         self.arrived_at = time.monotonic()
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether its reply comes in pieces, and so may never end."""
+        raise NotImplementedError
+
+    def outlasts(self, draining_s: float, hurried_s: float) -> bool:
+        """Whether a replica that has been draining and in the way for these times should still wait for it."""
+        if self.is_cancelled:
+            return draining_s < _grace.SHORT_S
+        if self.is_answered:
+            return draining_s < _grace.LONG_S
+        return not self.is_stream or hurried_s < _grace.LONG_S
 
     async def serve(self) -> None:
         raise NotImplementedError
@@ -48,7 +65,11 @@ class Exchange:
     async def run(self) -> None:
         try:
             if not self.is_cancelled:
-                self.session.marker[0] = self.id
+                marker = self.session.marker
+                marker[BEGUN] = self.id  # first: the router sets the other and then reads this, so one of us yields
+                if marker[RECALLED]:
+                    self.is_cancelled = True
+                    return self.send_back()
                 self._context = RequestContext(self.opening.request_id, self.opening.model_id)
                 this_request.set(self._context)
                 await self.serve()
@@ -67,7 +88,7 @@ class Exchange:
         """Nobody is listening any more. What goes on after a complete reply, such as a background task, is left."""
         if self.is_answered or self.is_cancelled:
             return
-        self.is_cancelled = True
+        self.is_cancelled = self.is_deserted = True
         self._wake()
         if self._context is not None and self.task is not None:
             self.task.cancel()
@@ -99,13 +120,13 @@ class Exchange:
         self.session.send(frame)
         self.session.flush()
         await asyncio.sleep(0)  # or a producer that never waits would never hear that it has been cancelled
-        while self._allowance <= 0 and not self.is_cancelled:
+        while self._allowance <= 0 and not self.is_deserted:
             await self.change()
 
     async def next_piece(self) -> Piece | None:
         """The next part of the request, or None once the exchange is over."""
         while not self._inbox:
-            if self.is_answered or self.is_cancelled:
+            if self.is_answered or self.is_deserted:
                 return None
             if self._consumed >= WINDOW_BYTES // 2:
                 self.session.send(frames.Credit(self.id, self._consumed))

@@ -13,7 +13,9 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 
+from skate.serve._internals import unknown_internals
 from skate.serve._loops import spawn
+from skate.serve._methods import base_named, class_name
 from skate.serve._replica.replies import UNAVAILABLE
 from skate.serve.exceptions import RayServeException
 
@@ -42,18 +44,41 @@ def _routes(router: Any) -> Iterator[Any]:
     for route in getattr(router, "routes", ()):
         if hasattr(route, "endpoint"):
             yield route
-        else:
-            yield from _routes(getattr(route, "original_router", route))
+        elif hasattr(route, "routes") or not type(route).__module__.startswith("fastapi."):
+            yield from _routes(route)
+        elif hasattr(route, "original_router"):
+            yield from _routes(route.original_router)
+        else:  # or its methods would answer 422
+            raise RayServeException(unknown_internals("fastapi", f"{type(route).__name__}.original_router"))
 
 
 def _bind(route: Any, instance: object) -> None:
-    """FastAPI took a method's `self` for a query parameter. Have it make the route again, of the bound method."""
+    """FastAPI took a method's first parameter for a query's. Have it make the route again, of the bound method."""
     from fastapi.routing import APIRoute, APIWebSocketRoute
 
     kind: Any = next((kind for kind in (APIRoute, APIWebSocketRoute) if isinstance(route, kind)), None)
-    if kind and inspect.isfunction(route.endpoint) and [*inspect.signature(route.endpoint).parameters][:1] == ["self"]:
+    if kind and inspect.isfunction(route.endpoint) and (owner := _owner(route, instance)) is not None:
         options = {name: getattr(route, name) for name in inspect.signature(kind).parameters if hasattr(route, name)}
-        kind.__init__(route, **options | {"endpoint": types.MethodType(route.endpoint, instance)})
+        kind.__init__(route, **options | {"endpoint": types.MethodType(route.endpoint, owner)})
+
+
+def _owner(route: Any, instance: object) -> object | None:
+    """What the endpoint's first parameter stands for, if that is the instance or its class."""
+    function = route.endpoint
+    if (first := next(iter(inspect.signature(function).parameters.values()), None)) is None:
+        return None
+    if first.name == "self":
+        return instance
+    if (base := base_named(type(instance), class_name(function))) is None:
+        return None
+    member = vars(base).get(function.__name__)
+    if isinstance(member, classmethod):
+        return type(instance)
+    # FastAPI also serves a function in a class's body that takes no instance at all.
+    hint = str(first.annotation).strip("'\"").rpartition(".")[2]
+    is_typed = first.annotation is not first.empty and hint not in ("Self", base.__name__)
+    is_input = is_typed or first.default is not first.empty or first.name in route.param_convertors
+    return None if is_input or isinstance(member, staticmethod) else instance
 
 
 @contextlib.asynccontextmanager

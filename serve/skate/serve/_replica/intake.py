@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,8 @@ from skate.serve._metrics import Tally
 from skate.serve._replica.exchange import Exchange
 from skate.serve._replica.invocation import InvocationExchange, Parcels
 from skate.serve._replica.servable import Servable
-from skate.serve._replica.web import HttpExchange, SocketExchange
+from skate.serve._replica.sockets import SocketExchange
+from skate.serve._replica.web import HttpExchange
 from skate.serve._routing import frames, wire
 
 _KINDS: dict[type, Callable[[Any, Any], Exchange]] = {
@@ -20,22 +20,23 @@ _KINDS: dict[type, Callable[[Any, Any], Exchange]] = {
     frames.Socket: SocketExchange,
     frames.Invocation: InvocationExchange,
 }
-_POLL_S = 0.01
-_FAREWELL_S = 2.0
-"""How long an idle replica waits for its routers to take the last replies and let go."""
 
 
 class Session:
     """One router's link."""
 
-    def __init__(self, intake: Intake, send: Callable[[frames.Frame], None], flush: Callable[[], None]) -> None:
+    def __init__(
+        self, intake: Intake, send: Callable[[frames.Frame], None], flush: Callable[[], None], marker: memoryview
+    ) -> None:
         self.intake, self.send, self.flush = intake, send, flush
-        self.marker = wire.private_counter()
-        """The last exchange that has begun. They begin in order, so the router knows which to repeat after a crash."""
+        self.marker = marker
+        """Has the last exchange that began. They begin in order, so the router knows which can go elsewhere."""
         self.exchanges: dict[int, Exchange] = {}
         intake.sessions.add(self)
         if intake.models:
             send(frames.Models(intake.models))
+        if intake.batch_room:
+            send(frames.Batching(intake.batch_room))
         if intake.is_draining:
             send(frames.Closing())
 
@@ -54,6 +55,7 @@ class Session:
 
     def close(self) -> None:
         self.intake.sessions.discard(self)
+        self.intake.closed = [session for session in (*self.intake.closed, self) if session.exchanges]
         for exchange in list(self.exchanges.values()):
             self.intake.cancel(exchange)
 
@@ -62,15 +64,27 @@ class Intake:
     def __init__(self, servable: Servable, loop: asyncio.AbstractEventLoop) -> None:
         self.servable, self.parcels, self.tally = servable, Parcels(), Tally()
         self.sessions: set[Session] = set()
+        self.closed: list[Session] = []
+        """The sessions that have ended before their exchanges."""
+        self._aside: dict[Exchange, asyncio.Task[None]] = {}
         self.models: list[str] = []
         self.load = wire.private_counter()
         self.is_draining = False
-        self.running = self.finished = self.capacity = 0
+        self.running = self.finished = self.capacity = self.batch_room = 0
         self._waiting: OrderedDict[Exchange, asyncio.TimerHandle] = OrderedDict()
         self._loop = loop
 
-    def set_capacity(self, capacity: int) -> None:
+    @property
+    def exchanges(self) -> list[Exchange]:
+        """All that have not ended."""
+        held = (exchange for session in (*self.sessions, *self.closed) for exchange in session.exchanges.values())
+        return [*held, *self._aside]
+
+    def set_capacity(self, capacity: int, batch_room: int) -> None:
         self.capacity = capacity
+        if batch_room != self.batch_room:
+            self.batch_room = batch_room
+            self._broadcast(frames.Batching(batch_room))
         self._fill()
 
     def announce(self, models: list[str]) -> None:
@@ -95,7 +109,16 @@ class Intake:
         else:
             exchange.cancel()
 
+    def set_aside(self, exchange: Exchange) -> None:
+        """Give its place to another request, and let it run on."""
+        if (task := exchange.task) is not None:
+            self.release(exchange)
+            self._aside[exchange] = task
+
     def release(self, exchange: Exchange) -> None:
+        if exchange.task is None:
+            del self._aside[exchange]
+            return
         del exchange.session.exchanges[exchange.id]
         exchange.task = None
         self.running -= 1
@@ -106,15 +129,11 @@ class Intake:
         if self._waiting:
             self._fill()
 
-    async def drain(self, timeout_s: float) -> None:
+    def stop_admitting(self) -> None:
         self.is_draining = True
         self._broadcast(frames.Closing())
         for exchange in list(self._waiting):
             self._return(exchange)
-        await _until(lambda: not self.running, timeout_s)
-        if not self.running:
-            await _until(lambda: not (self.sessions or self.parcels), _FAREWELL_S)
-            await _until(lambda: not self.parcels.claimed, timeout_s)
 
     def _fill(self) -> None:
         while self._waiting and self.running < self.capacity:
@@ -133,9 +152,3 @@ class Intake:
         for session in self.sessions:
             session.send(frame)
             session.flush()
-
-
-async def _until(condition: Callable[[], bool], timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(_POLL_S)

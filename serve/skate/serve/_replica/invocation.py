@@ -16,7 +16,8 @@ from skate.serve._routing import frames, values
 from skate.serve._routing.frames import Piece
 from skate.serve.context import get_replica_context
 
-_PARCEL_LIFETIME_S = 60.0
+_HALF_LIFE_S = 30.0
+"""A parcel is waited for twice this long. One timer would run out unnoticed while a handler blocks the loop."""
 
 
 class Parcels:
@@ -33,11 +34,13 @@ class Parcels:
     def put(self, token: bytes, ref: ObjectRef[Any]) -> None:
         if not (slot := self._slot(token)).done():
             slot.set_result(ref)
-        asyncio.get_running_loop().call_later(_PARCEL_LIFETIME_S, self.drop, token)
+        loop = asyncio.get_running_loop()
+        loop.call_later(_HALF_LIFE_S, loop.call_later, _HALF_LIFE_S, self.drop, token)
 
     async def take(self, token: bytes) -> ObjectRef[Any]:
         try:
-            return await asyncio.wait_for(self._slot(token), _PARCEL_LIFETIME_S)
+            await asyncio.wait([slot := self._slot(token)], timeout=_HALF_LIFE_S)
+            return await asyncio.wait_for(slot, _HALF_LIFE_S)
         finally:
             self.drop(token)
 
@@ -61,6 +64,10 @@ class Parcels:
 
 class InvocationExchange(Exchange):
     opening: frames.Invocation
+
+    @property
+    def is_stream(self) -> bool:
+        return self.opening.is_stream
 
     async def serve(self) -> None:
         servable, opening = self.servable, self.opening

@@ -7,7 +7,6 @@ import contextlib
 import os
 import socket
 import threading
-import time
 from typing import Any
 
 from skate.serve._replica.intake import Intake, Session
@@ -25,9 +24,7 @@ class SocketEnd(wire.Channel):
     def on_frames(self, frames: list[Any]) -> None:
         if self._session is None:
             path = os.path.join(self._folder, frames.pop(0).marker)
-            marker = wire.shared_counter(path)
-            self._session = Session(self._intake, self.send, self.flush)
-            self._session.marker = marker
+            self._session = Session(self._intake, self.send, self.flush, wire.shared_counter(path))
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         self._session.on_frames(frames)
@@ -45,10 +42,15 @@ class ActorEnd:
     def __init__(self) -> None:
         self._outbox: list[frames.Frame] = []
         self._news = threading.Condition()
-        self.heard_at = time.monotonic()
+        self._marker = wire.private_counter()
+        self.silent_s = 0.0
 
     def attach(self, intake: Intake) -> None:
-        self.session = Session(intake, self._send, lambda: None)
+        self.session = Session(intake, self._send, lambda: None, self._marker)
+
+    def recall(self) -> int:
+        self._marker[wire.RECALLED] = 1
+        return self._marker[wire.BEGUN]
 
     def deliver(self, batch: list[Any]) -> None:
         self.session.on_frames(batch)
@@ -57,7 +59,7 @@ class ActorEnd:
         self.session.close()
 
     def collect(self, wait: bool) -> bytes:
-        self.heard_at = time.monotonic()
+        self.silent_s = 0.0
         with self._news:
             if wait and not self._outbox:
                 self._news.wait(_COLLECT_S)

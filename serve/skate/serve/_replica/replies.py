@@ -29,8 +29,17 @@ def render(value: object) -> tuple[bytes, bytes]:
         return _BYTES, value or b""
     try:
         return _JSON, _to_json(value).encode()
-    except TypeError:  # a key that is not a string or a number
-        return _JSON, _to_json(_plain(value)).encode()
+    except (TypeError, ValueError):
+        return _JSON, _to_json(_mended(value)).encode()
+
+
+def _mended(value: object) -> Any:
+    """The value without what JSON lacks. NaN and the infinities become null, and keys become text."""
+    try:
+        text = _to_loose_json(value)
+    except TypeError:
+        text = _to_loose_json(_plain(value))
+    return json.loads(text, parse_constant=lambda _: None)
 
 
 def _plain(value: Any) -> Any:
@@ -43,11 +52,12 @@ def _plain(value: Any) -> Any:
     return jsonable_encoder(value, custom_encoder=encoders)
 
 
-_to_json = json.JSONEncoder(separators=(",", ":"), default=_plain).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), default=_plain, allow_nan=False).encode
+_to_loose_json = json.JSONEncoder(default=_plain).encode
 
 
 class Headers:
-    """The lines of a reply's headers. How the body is framed, and whether the connection lasts, is the proxy's job."""
+    """The lines of a reply's headers. The date, the body's framing and whether the connection lasts are the proxy's."""
 
     __slots__ = ("closes", "length", "lines")
 
@@ -66,7 +76,7 @@ class Headers:
             elif lowered == b"x-request-id":
                 request_id = value
                 continue
-            elif lowered in (b"connection", b"transfer-encoding"):
+            elif lowered in (b"connection", b"date", b"transfer-encoding"):
                 self.closes |= b"close" in value.lower()
                 continue
             parts += (lowered, b": ", value, b"\r\n")

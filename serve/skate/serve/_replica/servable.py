@@ -76,9 +76,10 @@ class Servable:
 
     async def configure(self, user_config: bytes | None) -> None:
         if user_config != self._user_config:
+            if user_config is None:
+                raise RayServeException("It has been given a user_config, and only a new replica can have none.")
             self._user_config = user_config  # even if it fails, since it may have been half applied
-            if user_config is not None:
-                await self._call_hook("reconfigure", pickle.loads(user_config))
+            await self._call_hook("reconfigure", pickle.loads(user_config))
 
     async def check_health(self) -> None:
         await self._call_hook("check_health")

@@ -1,4 +1,4 @@
-"""HTTP requests and WebSockets, as ASGI presents them."""
+"""HTTP requests, as ASGI presents them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, MutableMapping
 from typing import Any
 from urllib.parse import unquote
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.websockets import WebSocket
 
 from skate.serve._replica import replies
 from skate.serve._replica.exchange import Exchange
@@ -35,6 +33,10 @@ class HttpExchange(Exchange):
     _head: replies.Headers | None = None
     """Kept until there is a body to send with it, or the loop turns."""
     _owed_bytes: int | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return bool(self._status)
 
     async def serve(self) -> None:
         servable, opening = self.servable, self.opening
@@ -161,30 +163,3 @@ def _forwarding(trusted: str) -> Callable[[Any, Any, Any], Awaitable[None]]:
     from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
     return ProxyHeadersMiddleware(lambda *_: asyncio.sleep(0), trusted)
-
-
-class SocketExchange(Exchange):
-    """A disconnect is a message like any other, so that the handler's own clean-up runs."""
-
-    opening: frames.Socket
-
-    async def serve(self) -> None:
-        servable, scope = self.servable, msgspec.msgpack.decode(self.opening.scope)
-        scope["headers"] = list(map(tuple, scope["headers"]))
-        scope["state"] = servable.app_state.copy()
-        if servable.app is not None:
-            await servable.app(scope, self.receive, self.send)
-        else:
-            await servable.call(servable.method("__call__"), (WebSocket(scope, self.receive, self.send),), {})
-        self.answer(Piece(self.id, b"", False))
-
-    async def receive(self) -> Message:
-        if (piece := await self.next_piece()) is None:
-            return {"type": "websocket.disconnect", "code": 1006}
-        message: Message = msgspec.msgpack.decode(piece.data)
-        return message
-
-    async def send(self, message: Message) -> None:
-        if self.is_cancelled:
-            raise ConnectionResetError("The client has gone.")
-        await self.stream(Piece(self.id, msgspec.msgpack.encode(message), True))

@@ -42,6 +42,15 @@ class Call(Request):
         """It comes after the results. It may still be pickled."""
         self.is_done = False
 
+    @property
+    def is_stream(self) -> bool:
+        return self.frame.is_stream
+
+    @property
+    def needs_this_thread(self) -> bool:
+        """Whether its reply would arrive on the loop that is running here, as in a replica's `async def`."""
+        return asyncio._get_running_loop() is self._client.loop
+
     def start(self, key: Key, arguments: Packed, inputs: Mapping[int | str, Call | ObjectRef[Any]]) -> None:
         self.frame.arguments = self._enclose(arguments)
         if self._parent is not None:

@@ -53,7 +53,7 @@ class Client:
             self._start_reporting(router)
 
     def open_router(self, key: Key) -> Router:
-        router = Router(key, self.node_id, self._queue_limit)
+        router = Router(key, self.node_id, self._queue_limit, self._report_waiting)
         if self.is_closed:
             router.close()
             return router
@@ -113,6 +113,11 @@ class Client:
             pass  # this process has left the cluster
         finally:
             self.close()
+
+    def _report_waiting(self, replica: str, only_streams: bool) -> None:
+        if not self.is_closed:
+            with contextlib.suppress(RayError):
+                self.controller.report_waiting.remote(replica, only_streams)
 
     def _start_reporting(self, router: Router) -> None:
         self._reporting.add(router)

@@ -73,7 +73,7 @@ class Cancel(Frame, tag=5):
 
 class Hello(Frame, tag=6):
     marker: str
-    """The name of a counter, in which the replica is to note the last exchange that it has begun."""
+    """The name of the link's shared counters, which `wire.BEGUN` and `wire.RECALLED` describe."""
 
 
 class Head(Frame, tag=7):
@@ -108,8 +108,13 @@ class Closing(Frame, tag=11):
     """The replica takes no more requests."""
 
 
+class Batching(Frame, tag=12):
+    room: int
+    """How many requests it takes to fill the replica's batches, or those of the deployments that it calls."""
+
+
 Downward = Http | Socket | Invocation | Piece | Credit | Cancel | Hello
-Upward = Head | Piece | Failure | Returned | Credit | Models | Closing
+Upward = Head | Piece | Failure | Returned | Credit | Models | Closing | Batching
 
 encode = msgspec.msgpack.Encoder().encode
 decode_downward = msgspec.msgpack.Decoder(list[Downward]).decode

@@ -15,6 +15,8 @@ from skate.serve._routing.frames import Frame, Upward
 
 LEASE_S = 60.0
 """A replica gives up a link of actor calls that has not asked for replies in this time."""
+_VISIBLE_S = 0.01
+"""By then, each of two processes sees what the other has written to shared memory."""
 
 
 class Listener(Protocol):
@@ -30,7 +32,14 @@ class Link(Protocol):
 
     def send(self, frame: Frame) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """What has been sent is still delivered."""
+
+    async def recall(self) -> int:
+        """Stop the replica from beginning more of this link's requests, and return the id of the last that it has.
+
+        It works even while the replica's loop is blocked.
+        """
 
     async def run(self) -> int:
         """Return, once the link has ended, the id of the last request that the replica may have begun."""
@@ -76,12 +85,18 @@ class SocketLink(wire.Channel):
         self._ended.set()
 
     def close(self) -> None:
+        self.flush()
         self.transport.close()
+
+    async def recall(self) -> int:
+        self._marker[wire.RECALLED] = 1
+        await asyncio.sleep(_VISIBLE_S)
+        return self._marker[wire.BEGUN]
 
     async def run(self) -> int:
         await self._ended.wait()
         self._remove_marker()
-        return self._marker[0]
+        return self._marker[wire.BEGUN]
 
     def _remove_marker(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -101,26 +116,36 @@ class ActorLink:
         self._last_delivered = 0
 
     def send(self, frame: Frame) -> None:
-        self._outbox.append(frame)
-        self._has_output.set()
+        if not self._is_closed:
+            self._outbox.append(frame)
+            self._has_output.set()
 
     def close(self) -> None:
         self._is_closed = True
         self._has_output.set()
 
+    async def recall(self) -> int:
+        last_begun: int | None = await self._actor.recall.remote(self.id)
+        return self._last_delivered if last_begun is None else last_begun
+
     async def run(self) -> int:
         delivering, collecting = asyncio.create_task(self._deliver()), asyncio.create_task(self._collect())
         await asyncio.wait([delivering, collecting], return_when=asyncio.FIRST_COMPLETED)
         collecting.cancel()
+        if not self._is_closed:  # it has broken, so what is unsent can go elsewhere
+            self._outbox = []
         self.close()
         await delivering  # only its outcome can tell whether the last batch arrived
         return self._last_delivered
 
     async def _deliver(self) -> None:
         with contextlib.suppress(RayError):
-            while await self._has_output.wait() and not self._is_closed:
+            while self._outbox or not self._is_closed:
+                await self._has_output.wait()
                 self._has_output.clear()
                 batch, self._outbox = self._outbox, []
+                if not batch:
+                    continue
                 before = self._last_delivered
                 self._last_delivered = max([before, *(item.id for item in batch if isinstance(item, frames.Opening))])
                 self._has_delivered.set()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from skate.actor import ActorHandle
-from skate.exceptions import ActorDiedError
+from skate.exceptions import ActorDiedError, RayError
+from skate.serve import _batch_room
 from skate.serve._loops import spawn
 from skate.serve._records import Address, Key, Target
 from skate.serve._routing import frames, links
@@ -19,6 +21,9 @@ _PATIENCE_S = 0.05
 _MODEL_PATIENCE_S = 1.0
 """How long a request waits for a replica that has its model, before another may load it."""
 _RECONNECT_S = 1.0
+_WAITING_INTERVAL_S = 0.5
+_MOST_BATCH_ROOM = 1000
+"""Bounds a sum that would otherwise grow for ever among deployments that call each other."""
 
 
 class DeploymentGoneError(RayServeException):
@@ -38,6 +43,11 @@ class Request:
         self.retries = self.consumed = 0
         self.is_repeatable = True
         """False once part of it has been streamed, in either direction."""
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether its reply comes in pieces, and so may never end."""
+        raise NotImplementedError
 
     def on_sent(self, peer: Peer) -> None:
         pass
@@ -76,11 +86,11 @@ class Peer:
 
     link: links.Link
 
-    def __init__(self, router: Router, actor: ActorHandle[Any]) -> None:
-        self.actor, self._router = actor, router
+    def __init__(self, router: Router, replica: str, actor: ActorHandle[Any]) -> None:
+        self.replica, self.actor, self._router = replica, actor, router
         self.requests: dict[int, Request] = {}
         self.models: frozenset[str] = frozenset()
-        self.last_id = 0
+        self.last_id = self.capacity = self.batch_room = 0
         self.is_leaving = False
 
     @property
@@ -106,13 +116,21 @@ class Peer:
                     self._router.put_back(request)
             elif type(frame) is frames.Models:
                 self.models = frozenset(frame.ids)
+            elif type(frame) is frames.Batching:
+                self.batch_room = frame.room
+                self._router.resize()
             else:
                 self._router.retire(self)
         self._router.on_room(self)
 
 
 class Router:
-    def __init__(self, key: Key, node_id: str, default_queue_limit: int) -> None:
+    """`on_waiting` hears repeatedly of each leaving replica that has requests, and whether all those are streams."""
+
+    def __init__(
+        self, key: Key, node_id: str, default_queue_limit: int, on_waiting: Callable[[str, bool], None]
+    ) -> None:
+        self._on_waiting = on_waiting
         self.key, self._node_id, self._default_queue_limit = key, node_id, default_queue_limit
         self.target: Target | None = None
         """None until the controller has been heard from."""
@@ -128,15 +146,26 @@ class Router:
         return sum(len(peer.requests) for peer in self._linked)
 
     def aim(self, target: Target, actors: Mapping[str, ActorHandle[Any]]) -> None:
-        self.target, self._capacity = target, target.settings.max_ongoing_requests
+        self.target, self._capacity = target, target.settings.capacity()
         for replica in self._peers.keys() - {address.replica for address in target.replicas}:
-            self.retire(self._peers.pop(replica))
+            self.retire(peer := self._peers.pop(replica))
+            if peer.requests:
+                spawn(self._recall(peer))
         for address in target.replicas:
             if address.replica not in self._peers:
-                self._peers[address.replica] = peer = Peer(self, actors[address.replica])
+                self._peers[address.replica] = peer = Peer(self, address.replica, actors[address.replica])
                 self._connecting += 1
                 spawn(self._keep_linked(peer, address))
+        self.resize()
         self._dispatch()
+
+    def resize(self) -> None:
+        """A replica that calls this deployment needs room for enough requests to fill its batches, too."""
+        if self.target is not None:
+            for peer in self._peers.values():
+                peer.capacity = self.target.settings.capacity(peer.batch_room)
+            if rooms := [peer.batch_room for peer in self._peers.values() if peer.batch_room]:
+                _batch_room.ask(self.key, max(*rooms, min(sum(rooms), _MOST_BATCH_ROOM)))
 
     def close(self) -> None:
         """Requests that replicas already have go on."""
@@ -151,8 +180,8 @@ class Router:
             self._send(request, peer, 0 if len(self._open) > 1 else _PATIENCE_S)
             return
         if self.target is not None and (limit := self._queue_limit(self.target)) is not None:
-            waiting = len(self.queue) + sum(max(0, len(peer.requests) - self._capacity) for peer in self._open)
-            room = sum(max(0, self._capacity - len(peer.requests)) for peer in self._open)
+            waiting = len(self.queue) + sum(max(0, len(peer.requests) - peer.capacity) for peer in self._open)
+            room = sum(max(0, peer.capacity - len(peer.requests)) for peer in self._open)
             if waiting >= limit + room + self._connecting * self._capacity:
                 request.fail(BackPressureError(f"{self._name} is overloaded: its queue of {limit:,} is full."))
                 return
@@ -173,6 +202,8 @@ class Router:
         self.queue.move_to_end(request, last=False)
 
     def retire(self, peer: Peer) -> None:
+        if peer.requests and not peer.is_leaving:
+            spawn(self._report_waiting(peer))
         peer.is_leaving = True
         if peer in self._open:
             self._open.remove(peer)
@@ -221,7 +252,7 @@ class Router:
         """Of those with room. Equals take turns."""
         best, least = None, 1 << 62
         for peer in self._open:
-            if (load := len(peer.requests)) < self._capacity:
+            if (load := len(peer.requests)) < peer.capacity:
                 if (shared := peer.link.load[0]) > load:
                     load = shared
                 if load < least:
@@ -238,7 +269,7 @@ class Router:
             peer = self._least_loaded()
         else:
             recent = refusals[len(refusals) - count + 1 :] if len(refusals) >= count else refusals
-            roomy = (peer for peer in self._open if len(peer.requests) < self._capacity)
+            roomy = (peer for peer in self._open if len(peer.requests) < peer.capacity)
             peer = min(roomy, key=lambda peer: (peer in recent, _load(peer), len(peer.models)), default=None)
         rounds = len(refusals) - count + 1
         return None if peer is None else (peer, 0 if rounds < 0 else _PATIENCE_S * 2 ** min(rounds, 8))
@@ -256,6 +287,21 @@ class Router:
         peer.requests[frame.id] = request
         peer.link.send(frame)
         request.on_sent(peer)
+
+    async def _recall(self, peer: Peer) -> None:
+        """Send elsewhere what a leaving replica has not begun. It cannot hand that back while its loop is blocked."""
+        with contextlib.suppress(RayError):  # it has died, which ends the link
+            last_begun = await peer.link.recall()
+            for id in [id for id in reversed(peer.requests) if id > last_begun]:
+                self.put_back(peer.requests.pop(id))
+            self.on_room(peer)
+
+    async def _report_waiting(self, peer: Peer) -> None:
+        while True:
+            await asyncio.sleep(_WAITING_INTERVAL_S)
+            if not peer.requests:
+                return
+            self._on_waiting(peer.replica, all(request.is_stream for request in peer.requests.values()))
 
     async def _keep_linked(self, peer: Peer, address: Address) -> None:
         folder = address.folder if address.node_id == self._node_id else None

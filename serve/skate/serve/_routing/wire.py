@@ -13,6 +13,12 @@ from skate.serve._routing.frames import Frame, encode
 
 LOAD_FILE = "load"
 
+BEGUN = 0
+"""In a link's marker: the last exchange that the replica has begun."""
+RECALLED = 1
+"""In a link's marker: whether the router has taken back all later ones."""
+
+_COUNTER_BYTES = 16
 _LENGTH_BYTES = 8
 _LONGEST_SOCKET_PATH = 100
 
@@ -31,15 +37,15 @@ def socket_path(folder: str) -> Iterator[str]:
 
 
 def private_counter() -> memoryview:
-    return memoryview(bytearray(8)).cast("q")
+    return memoryview(bytearray(_COUNTER_BYTES)).cast("q")
 
 
 def shared_counter(path: str, *, create: bool = False) -> memoryview:
-    """One integer, at index 0. Writing it takes no system call, and it outlives its writer."""
+    """Two integers. Writing one takes no system call, and it outlives its writer."""
     with open(path, "xb+" if create else "rb+", buffering=0) as file:
         if create:
-            file.write(bytes(8))
-        return memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+            file.write(bytes(_COUNTER_BYTES))
+        return memoryview(mmap.mmap(file.fileno(), _COUNTER_BYTES)).cast("q")
 
 
 class Channel(asyncio.Protocol):
