@@ -34,8 +34,8 @@ def test_rows_of_nulls_and_infinities_read_back(tmp_path, kind):
         assert whole(getattr(data, f"read_{kind}")(tmp_path)) == table.select(names)
 
 
-def test_infinities_inside_json_values(tmp_path):
-    rows = [{"a": {"b": [1.5, -math.inf]}}, {"a": None}, {"a": {"b": None}}]
+def test_json_keeps_inner_infinities_and_text_that_looks_like_dates(tmp_path):
+    rows = [{"a": a, "code": "2024-01-02"} for a in ({"b": [1.5, -math.inf]}, None, {"b": None})]
     data.from_items(rows, override_num_blocks=1).write_json(tmp_path)
     assert data.read_json(tmp_path).take_all() == rows
 

@@ -191,7 +191,8 @@ def test_a_commit_that_lacks_a_file_changes_nothing(tmp_path):
     with pytest.raises(FileNotFoundError), destination.opened():
         open(f"{destination.staging}/here", "w").close()
         destination.commit(
-            [{"name": name, "folder": "", "types": "", "size": 0, "rows": 1} for name in ("here", "gone")], "csv"
+            [{"name": name, "folder": "", "types": "", "exact": "", "size": 0, "rows": 1} for name in ("here", "gone")],
+            "csv",
         )
     assert names(tmp_path) == ["old"]
 

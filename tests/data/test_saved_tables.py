@@ -60,6 +60,9 @@ def amounts(read):
         (["09", "10", "11"], ",", None),
         (["$1", "€2"], ",", None),
         (["yes", "no"], ",", None),
+        (["1.5", "#DIV/0!"], ",", [1.5, None]),
+        (["250.1", "401.9", "272.4", "V27"], ",", None),
+        (["1", "2", "3", "more"], ",", None),
         (["1.2.3", "1.10.100"], ";", None),
     ],
 )
@@ -77,6 +80,8 @@ def test_numbers_as_people_write_them(amounts, cells, delimiter, expected):
         (["9", "100", "05"], ",", {"column_types": {"v": float}}, [9, 100, 5]),
         (["25", "100", "05"], ",", {"column_types": {"v": int}}, [25, 100, 5]),
         (["1.5", "10.5", "05.5"], ",", {"column_types": {"v": float}}, [1.5, 10.5, 5.5]),
+        (["1", "2", "3", "-"], ",", {"null_values": ["-"]}, [1, 2, 3, None]),
+        (["1.5", "2", "3", "about 4"], ",", {"null_values": ["about 4"]}, [1.5, 2, 3, None]),
         (["555 123 456", "555 123 457"], ",", {"column_types": {"v": str}}, ["555 123 456", "555 123 457"]),
     ],
 )
@@ -237,6 +242,26 @@ def test_a_workbook_that_could_mean_two_things_is_refused(book, tmp_path):
     (tmp_path / "old.xls").write_bytes(b"\xd0\xcf\x11\xe0")
     with pytest.raises(ValueError, match=r"old\.xls: .*Save it as \.xlsx"):
         data.read_excel(tmp_path / "old.xls")
+
+
+def test_totals_and_stray_cells_are_not_read_silently(read, book):
+    rows = [["day", "y"], *([datetime.date(2024, 1, day), day + 0.5] for day in (1, 2, 3)), ["Total", 7.5]]
+
+    def readers(rows):
+        yield lambda **options: read("".join(f"{a},{b}\n" for a, b in rows) + ",\n", **options)
+        yield lambda **options: data.read_excel(book(rows), **options)
+
+    for reader in readers(rows):
+        with pytest.raises(ValueError, match=r"'Total'.*keep_totals=False"):
+            reader()
+        assert reader(keep_totals=False).take_all() == [dict(zip(rows[0], row, strict=True)) for row in rows[1:4]]
+        assert reader(keep_totals=True).count() == 4
+    for reader in readers([["sex", "n"], ["Total", 1], ["F", 1], ["Total", 2]]):
+        assert reader().count() == 3
+    for reader in readers([*rows[:4], [datetime.date(2024, 1, 4), "?"]]):
+        with pytest.raises(ValueError, match=r"null_values=\['\?'\]"):
+            reader()
+        assert reader(null_values=["?"]).sum("y") == 7.5
 
 
 def test_a_written_workbook_keeps_text_as_text(tmp_path):

@@ -23,7 +23,6 @@ from skate.data._execution.blocks import Block, count_bytes, count_rows, cut_at
 from skate.data._execution.run import Downstream
 from skate.data._files import encoders
 from skate.data._files.excel_writing import MOST_ROWS, write_excel
-from skate.data._files.listing import EXACT
 from skate.data._files.storage import locate
 from skate.data._files.writing import Destination, Write
 from skate.data._operators.aggregating import aggregated
@@ -393,8 +392,7 @@ class Dataset(_Iterating, _Summarising):
     def write_csv(self, path: Any, *, compression: str | None = None, **options: Any) -> None:
         """It also takes `delimiter` and `include_header`, or the `write_options` of `pyarrow.csv`."""
         own = {name: options.pop(name) for name in encoders.CSV_OPTIONS if name in options}
-        extension = "csv" if "write_options" in own else f"{EXACT}.csv"
-        self._write("write_csv", path, extension, functools.partial(encoders.write_csv, own), compression, **options)
+        self._write("write_csv", path, "csv", functools.partial(encoders.write_csv, own), compression, **options)
 
     def write_json(self, path: Any, *, compression: str | None = None, **options: Any) -> None:
         """JSON Lines."""
@@ -412,7 +410,7 @@ class Dataset(_Iterating, _Summarising):
         method: str,
         path: Any,
         extension: str,
-        encode: Callable[[pa.Table, Any], None],
+        encode: Callable[[pa.Table, Any], bool],
         compression: str | None,
         /,
         mode: str = "append",

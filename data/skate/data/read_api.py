@@ -148,6 +148,10 @@ def _types(column_types: Any) -> dict[str, pa.DataType]:
     return {name: pa.type_for_alias(kind) if isinstance(kind, str) else kind for name, kind in given.items()}
 
 
+def _null_values(converting: Any, more: Sequence[str]) -> list[str]:
+    return [*converting.null_values, *([more] if isinstance(more, str) else map(str, more))]
+
+
 def read_parquet(
     paths: Any,
     *,
@@ -176,6 +180,8 @@ def read_csv(
     column_names: Sequence[str] | None = None,
     skip_rows: int | None = None,
     decimal_point: str | None = None,
+    null_values: Sequence[str] = (),
+    keep_totals: bool | None = None,
     read_options: Any = None,
     parse_options: Any = None,
     convert_options: Any = None,
@@ -185,6 +191,8 @@ def read_csv(
 
     `column_types=str` reads every column as text. A title above the header is found unless `skip_rows` is given, and
     the decimal mark unless `decimal_point` is. Raises ValueError, with the option to pass, if either is in doubt.
+    `null_values` are more words for a missing number, beside NA and its like. `keep_totals` says whether a last row
+    that is labelled Total is read, and is needed if there is one.
     """
     reading, converting = (
         copy.copy(read_options or csv.ReadOptions()),
@@ -205,11 +213,15 @@ def read_csv(
     reading.skip_rows = reading.skip_rows if skip_rows is None else skip_rows
     reading.column_names = reading.column_names if column_names is None else list(names("column_names", column_names))
     converting.decimal_point = decimal_point or converting.decimal_point
+    converting.null_values = _null_values(converting, null_values)
     delimiter = delimiter or (parse_options and parse_options.delimiter)
     is_all_text = column_types in (str, "string")
+    keep_totals = True if keep_totals is None and is_all_text else keep_totals
     kinds = converting.column_types | _types(None if is_all_text else column_types)
     encoding, finds_title = encoding or reading.encoding, skip_rows is None and not reading.skip_rows
-    format = CSV(encoding, delimiter, reading, parsing, converting, kinds, is_all_text, decimal_point, finds_title)
+    format = CSV(
+        encoding, delimiter, reading, parsing, converting, kinds, is_all_text, decimal_point, finds_title, keep_totals
+    )
     return _selected(read_plan("read_csv", paths, format, options), converting.include_columns or None)
 
 
@@ -221,6 +233,8 @@ def read_excel(
     column_names: Sequence[str] | None = None,
     skip_rows: int | None = None,
     decimal_point: str | None = None,
+    null_values: Sequence[str] = (),
+    keep_totals: bool | None = None,
     **options: Any,
 ) -> Dataset:
     """One sheet of each .xlsx or .xlsm workbook. A formula gives the value that was saved with it.
@@ -231,11 +245,13 @@ def read_excel(
     check_optional_count("skip_rows", skip_rows, 0)
     check_choice("decimal_point", decimal_point, (None, ".", ","))
     is_all_text = column_types in (str, "string")
+    keep_totals = True if keep_totals is None and is_all_text else keep_totals
     kinds, header = (
         _types(None if is_all_text else column_types),
         names("column_names", column_names or (), may_be_empty=True),
     )
-    format = Excel(sheet, skip_rows, header, kinds, is_all_text, decimal_point)
+    nulls = _null_values(csv.ConvertOptions(), null_values)
+    format = Excel(sheet, skip_rows, header, kinds, is_all_text, decimal_point, nulls, keep_totals)
     return Dataset(read_plan("read_excel", paths, format, options))
 
 

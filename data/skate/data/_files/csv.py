@@ -20,8 +20,8 @@ from pyarrow import csv, types
 
 from skate.data import _columns as columns
 from skate.data import _tables as tables
-from skate.data._files.csv_layout import Layout, find_layout, find_record, without_spaces
-from skate.data._files.header import unnamed_column
+from skate.data._files.csv_layout import Layout, find_layout, find_record, find_totals, without_spaces
+from skate.data._files.header import check_drops_totals, unnamed_column
 from skate.data._files.lines import LineFormat
 from skate.data._files.listing import BadFileError, File, extension_of
 from skate.data._files.number_columns import NumberColumn, find_numbers, misfit, without_nulls
@@ -62,6 +62,7 @@ class CSV(LineFormat):
     is_all_text: bool
     decimal_point: str | None
     finds_title: bool
+    keep_totals: bool | None
     usual_mark: str | None = field(default=".", init=False)
     _numbers: dict[str | None, dict[str, NumberColumn]] = field(default_factory=dict, init=False)
     """Apart for the files that commas divide, where a point is the usual decimal mark, and for the others."""
@@ -208,7 +209,7 @@ class CSV(LineFormat):
     ) -> Iterator[tuple[bytes, pa.Table]]:
         """Each piece, and its rows that are not blank. Columns without a type in `kinds` are text."""
         held, skipped = b"", 0 if part.start else layout.header_bytes
-        for piece in self.pieces(part, size_bytes):
+        for piece in self._without_totals(part, layout, self.pieces(part, size_bytes)):
             held, skipped = held + piece[skipped:], max(0, skipped - len(piece))
             data = without_spaces(held, layout, self.parsing) if layout.is_spaced else held
             try:
@@ -232,6 +233,17 @@ class CSV(LineFormat):
                 + f"{_IF_CUT_IN_A_CELL} " * is_cut
                 + "If its quotes are plain text, pass parse_options=ParseOptions(quote_char=False), from pyarrow.csv.",
             )
+
+    def _without_totals(self, part: Part, layout: Layout, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        may_have = not (self.keep_totals or part.file.is_exact) and part.stop in (None, part.file.size_bytes)
+        for piece in pieces:
+            while may_have and (found := find_totals(piece, layout, self.parsing)):
+                if (following := next(pieces, None)) is None:
+                    check_drops_totals(part.file.path, found[1], self.keep_totals)
+                    piece, may_have = piece[: found[0]], False
+                else:
+                    piece += following
+            yield piece
 
     def _parse(self, file: File, layout: Layout, data: bytes, kinds: Mapping[str, pa.DataType]) -> pa.Table:
         names, parsing, converting = _cell_names(layout), copy.copy(self.parsing), copy.copy(self.converting)

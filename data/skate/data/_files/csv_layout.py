@@ -12,11 +12,20 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from skate.data._files.header import ROWS_CHECKED, Row, check_no_title, checked_names, count_title_rows, extent
+from skate.data._files.header import (
+    ROWS_CHECKED,
+    Row,
+    check_no_title,
+    checked_names,
+    count_title_rows,
+    extent,
+    totals_label,
+)
 from skate.data._files.lines import as_text
 from skate.data._files.listing import BadFileError, File
 
 _DELIMITERS = ",;\t|"
+_TAIL_BYTES = 2**14
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
 
 
@@ -63,7 +72,7 @@ def find_layout(
     title_rows = count_title_rows(first_rows) if finds_title else 0
     if finds_title and not title_rows:
         check_no_title(file.path, first_rows)
-    is_spaced = not file.is_exact and _is_spaced(body, delimiter, parsing, title_rows)
+    is_spaced = not file.is_exact and f"{delimiter} " in body and _is_spaced(body, delimiter, parsing, title_rows)
     lines, rows = _reader(body, delimiter, parsing, skipinitialspace=is_spaced)
     if (first := next(filter(extent, itertools.islice(rows, title_rows, None)), None)) is None:
         return None
@@ -95,10 +104,20 @@ def without_spaces(data: bytes, layout: Layout, parsing: Any) -> bytes:
     return stripped
 
 
+def find_totals(data: bytes, layout: Layout, parsing: Any) -> tuple[int, str] | None:
+    """Where the last row begins and its label, if that is one for totals which no earlier row has."""
+    tail = data[-_TAIL_BYTES:].rstrip(f"{layout.delimiter} \r\n\x1a".encode())
+    start = max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1
+    rows = _first_rows(tail[start:].decode().replace("\0", " "), layout.delimiter, parsing) if start else []
+    label = totals_label(rows[0]) if rows else None
+    start += max(0, len(data) - _TAIL_BYTES)
+    return (start, label) if label and data.find(label.encode(), 0, start) < 0 else None
+
+
 def _find_delimiter(path: str, text: str, parsing: Any, finds_title: bool) -> str:
     widths, titles = {}, {}
     for one in _DELIMITERS:
-        rows = _first_rows(text, one, parsing)
+        rows = _first_rows(text, one, parsing) if one in text else []
         titles[one] = count_title_rows(rows) if finds_title else 0
         widths[one] = [len(row) for row in rows[titles[one] :] if row]
     splitting = [one for one in _DELIMITERS if widths[one] and widths[one][0] > 1]

@@ -1,4 +1,7 @@
-"""Writes one table to one open file, in each format."""
+"""Writes one table to one open file, in each format.
+
+Each function returns whether the file is exact: whether all that is quoted in it is text, and nothing is decoration.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ _ROWS_AT_ONCE = 2**14
 _SAMPLE_ROWS = 2**11
 
 
-def write_parquet(options: Mapping[str, Any], table: pa.Table, file: Any) -> None:
+def write_parquet(options: Mapping[str, Any], table: pa.Table, file: Any) -> bool:
     for one in table.schema:
         if holds_objects(one.type):
             raise TypeError(
@@ -38,6 +41,7 @@ def write_parquet(options: Mapping[str, Any], table: pa.Table, file: Any) -> Non
                 "one plain type first, or drop it."
             )
     pq.write_table(table, file, **{"use_dictionary": _repetitive_columns(table), **options})
+    return False  # it holds its own types
 
 
 def _repetitive_columns(table: pa.Table) -> list[str] | bool:
@@ -57,12 +61,13 @@ def check_flat(holder: str, table: pa.Table) -> None:
             raise TypeError(f"{holder} cannot hold the column {one.name!r}, which is {one.type}. Use write_parquet().")
 
 
-def write_csv(options: Mapping[str, Any], table: pa.Table, file: Any) -> None:
+def write_csv(options: Mapping[str, Any], table: pa.Table, file: Any) -> bool:
     check_flat("CSV", table)
     csv.write_csv(table, file, options.get("write_options") or csv.WriteOptions(**options))
+    return not options.get("write_options")
 
 
-def write_json(table: pa.Table, file: Any) -> None:
+def write_json(table: pa.Table, file: Any) -> bool:
     """Floats keep every digit, and NaN becomes null."""
     encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_for_json).encode
 
@@ -76,6 +81,12 @@ def write_json(table: pa.Table, file: Any) -> None:
         table = tables.with_column(table, name, columns.nan_as_null(table[name]))
     for start in range(0, len(table), _ROWS_AT_ONCE):
         file.write(("\n".join(map(line, batches.to_rows(table.slice(start, _ROWS_AT_ONCE)))) + "\n").encode())
+    return not any(map(_holds_times, table.schema.types))
+
+
+def _holds_times(kind: pa.DataType) -> bool:
+    inner = (kind.field(at).type for at in range(kind.num_fields))
+    return bool(types.is_date(kind) or types.is_timestamp(kind) or any(map(_holds_times, inner)))
 
 
 def _with_nan(value: Any) -> str:

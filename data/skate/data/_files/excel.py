@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import csv, types
+from pyarrow import types
 
 from skate._common.packages import require
 from skate.data import _columns as columns
@@ -28,7 +28,6 @@ from skate.data._plan import Need
 
 _OTHER_WORKBOOKS = ("xls", "xlsb", "ods")
 _FORMULA, _MERGED = re.compile(rb"<(\w+:)?f[ >/]"), re.compile(rb"<(\w+:)?mergeCell ")
-_NULLS = csv.ConvertOptions().null_values
 
 
 class _Text(str):
@@ -48,6 +47,8 @@ class Excel(Format):
     column_types: Mapping[str, pa.DataType]
     is_all_text: bool
     decimal_point: str | None
+    null_values: list[str]
+    keep_totals: bool | None
     extensions = ("xlsx", "xlsm", *_OTHER_WORKBOOKS)
 
     def survey(self, files: Sequence[File]) -> list[Part]:
@@ -73,6 +74,10 @@ class Excel(Format):
         rows = [row for row in rows if any(value is not None for value in row)]
         if not rows:
             return tables.EMPTY
+        label = None if self.keep_totals else header.totals_label([_spelled(value) or "" for value in rows[-1]])
+        if label and len(rows) > 1 and not any(label in row for row in rows[1:-1]):
+            header.check_drops_totals(file.path, label, self.keep_totals)
+            rows.pop()
         every = list(itertools.zip_longest(*rows))
         every = list(itertools.dropwhile(lambda values: all(value is None for value in values), every))
         names = self.column_names or header.checked_names(file.path, [_spelled(values[0]) or "" for values in every])
@@ -95,14 +100,20 @@ class Excel(Format):
             is_open = name not in kinds and (_Text not in found or found & {int, float})
             if (is_open or name in given) and found & {str, _Text} and found <= {str, _Text, int, float}:
                 strings = [value if isinstance(value, str) else None for value in values]
-                texts[name] = without_nulls(pa.array(strings, pa.string()), _NULLS)
+                texts[name] = without_nulls(pa.array(strings, pa.string()), self.null_values)
         numbers = find_numbers(path, texts, given, self.decimal_point, None)
         made = {}
         for name, values in cells.items():
             if name in numbers and (texts[name].null_count < len(values) or not all(map(_is_text, values))):
                 read = numbers[name].read(path, texts[name], lambda cells: cells).to_pylist()
                 values = [new if isinstance(old, str) else old for old, new in zip(values, read, strict=True)]
-            made[name] = _as_type(path, name, values, kinds[name]) if name in kinds else _inferred(path, name, values)
+            if name in kinds:
+                made[name] = _as_type(path, name, values, kinds[name])
+                continue
+            made[name] = _inferred(path, name, values, self.null_values)
+            if columns.is_text(made[name].type) and name in texts and not all(map(_is_text, values)):
+                # It raises if a stray cell is all that keeps the column from being numbers.
+                find_numbers(path, {name: without_nulls(made[name], self.null_values)}, {}, None, ".")
         return made
 
 
@@ -118,18 +129,22 @@ def _as_type(path: str, name: str, values: Sequence[Any], kind: pa.DataType) -> 
         raise misfit(path, name, kind, str(error)) from None
 
 
-def _inferred(path: str, name: str, values: Sequence[Any]) -> pa.Array:
+def _inferred(path: str, name: str, values: Sequence[Any], null_values: list[str]) -> pa.Array:
     found = set(map(type, values)) - {type(None)}
     if found <= {int, float} or found in ({bool}, {datetime.time}, {datetime.timedelta}):
         with contextlib.suppress(*ARROW_ERRORS, OverflowError):
             return pa.array(values)
         return pa.array([value and float(value) for value in values], pa.float64())
     texts = _as_type(path, name, values, pa.string())
-    if _Text not in found and not found & {int, float} and len(present := without_nulls(texts, _NULLS).drop_null()):
+    if (
+        _Text not in found
+        and not found & {int, float}
+        and len(present := without_nulls(texts, null_values).drop_null())
+    ):
         for kind in (pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"), pa.bool_()):
             with contextlib.suppress(*ARROW_ERRORS):
                 if not (types.is_boolean(kind) and {"0", "1"} & {*present.to_pylist()}):
-                    return without_nulls(texts, _NULLS).cast(kind)
+                    return without_nulls(texts, null_values).cast(kind)
     return texts
 
 

@@ -107,12 +107,13 @@ class JSON(LineFormat):
                             f'its type, as in column_types={{{name!r}: "uint64"}}. {_BY_HAND}',
                         )
         timed = [name for name in table.column_names if name not in kinds and "timestamp" in str(table[name].type)]
-        if timed and pc.match_substring_regex(as_text(data), _OFFSET)[0].as_py():
-            # Arrow applies offsets, and then forgets that there were any.
+        # Arrow takes text for times, applies their offsets, and then forgets that there were any.
+        if timed and (file.is_exact or pc.match_substring_regex(as_text(data), _OFFSET)[0].as_py()):
             texts = _with_leaves(table.select(timed), _times_as_text).schema
             again = self._parse(file, data, dict(zip(texts.names, texts.types, strict=True)) | dict(kinds))
-            for name in timed:
-                table = tables.with_column(table, name, again[name].cast(_zoned(table[name].type, again[name])))
+            for name in () if file.is_exact else timed:
+                again = tables.with_column(again, name, again[name].cast(_zoned(table[name].type, again[name])))
+            return again.select(table.column_names)
         return table
 
 

@@ -52,7 +52,7 @@ class File:
 
     @property
     def is_exact(self) -> bool:
-        """Whether it is CSV as Skate writes it, in which nothing is decoration."""
+        """Whether Skate wrote it so that all that is quoted in it is text, and nothing is decoration."""
         return EXACT in self._tags
 
     @property

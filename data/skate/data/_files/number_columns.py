@@ -6,6 +6,7 @@ Cells that stand for a missing value must be null already.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +18,12 @@ from pyarrow import types
 
 from skate.data import _columns as columns
 from skate.data._files.listing import BadFileError
-from skate.data._files.numbers import NumberStyle, plain_text, style_of
+from skate.data._files.numbers import NumberStyle, are_numbers, plain_text, style_of
 
 _FIRST_CELLS = 200
 _PADDED = r"^\s*-?0[0-9]"
 _CODE = r"^\s*(-?0[xX]|\+[0-9]{7,}\s*$)"
+_ERRORS = ["#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
 _LONG_INTEGER = r"^\s*[-+]?[0-9]{16,}\s*$"
 
 
@@ -37,7 +39,7 @@ class NumberColumn:
     def read(self, path: str, cells: Any, with_nulls: Callable[[Any], Any]) -> Any:
         """`with_nulls` makes the missing values null, which costs more than trying without it."""
         cells = columns.whole(cells)
-        if types.is_integer(self.kind) and not _may_be_ids(cells) and (numbers := self._cast(cells, False)) is not None:
+        if types.is_integer(self.kind) and not _may_be_ids(cells) and (numbers := self.cast(cells, False)) is not None:
             return numbers
         cells = with_nulls(cells)
         if (numbers := self.converted(cells)) is not None:
@@ -55,16 +57,17 @@ class NumberColumn:
         if not self.is_given and _may_be_ids(cells) and _any_match(cells, f"{_PADDED}|{_CODE}"):
             return None
         if self.mark == "." or (types.is_integer(self.kind) and not _any_match(cells[:_FIRST_CELLS], "[.,]")):
-            numbers = self._cast(cells, may_widen=self.mark == ".")
+            numbers = self.cast(cells, may_widen=self.mark == ".")
             if numbers is not None:
                 return numbers
         try:
             mark = style_of(self.name, cells).decimal_mark(self.mark)
         except ValueError:
             return None
-        return self._cast(plain_text(cells, mark), may_widen=True)
+        return self.cast(plain_text(cells, mark), may_widen=True)
 
-    def _cast(self, cells: Any, may_widen: bool) -> Any:
+    def cast(self, cells: Any, may_widen: bool) -> Any:
+        """None unless all the cells are numbers as a program writes them."""
         # Arrow takes far longer to fail on many cells than to succeed.
         for target in dict.fromkeys([self.kind, pa.float64()] if may_widen else [self.kind]):
             with contextlib.suppress(pa.ArrowInvalid):
@@ -84,13 +87,19 @@ def find_numbers(
     styles = {}
     for name, column in sample.items():
         cells = columns.whole(column).drop_null()
-        style = style_of(name, cells[:_FIRST_CELLS])
+        plain = NumberColumn(name, pa.int64(), ".").cast(cells, may_widen=True)
+        # Patterns are slow, and plain numbers need none unless they are to show the decimal mark.
+        is_settled = plain is not None and (usual or types.is_integer(plain.type))
+        style = NumberStyle() if is_settled else style_of(name, cells[:_FIRST_CELLS])
         if name not in given and (not style.fitting_marks() or _are_ids(path, name, cells)):
+            _check_strays(path, name, cells)
             continue
-        is_plain = NumberColumn(name, pa.int64(), ".")._cast(cells, bool(usual or style.fitting_marks() == ["."]))
-        style = style if is_plain is not None else style_of(name, cells)
+        if not is_settled and (plain is None or style.fitting_marks() != ["."]):
+            style = style_of(name, cells)
         if name in given or (style.fitting_marks() and len(style.currencies) < 2):
             styles[name] = style
+        else:
+            _check_strays(path, name, cells)
     shown = {marks[0] for style in styles.values() if len(marks := style.fitting_marks()) == 1}
     common = usual or (shown.pop() if len(shown) == 1 else None)
     found = {}
@@ -112,9 +121,29 @@ def _decimal_mark(path: str, style: NumberStyle, usual: str | None) -> str | Non
         raise BadFileError(path, f"{error} If the column is text, say so in column_types.") from None
 
 
+def _check_strays(path: str, name: str, cells: pa.Array) -> None:
+    """Raises if a few words or dashes would turn a column of amounts into text. Codes such as V27 are no such words."""
+    if 4 * are_numbers(first := cells[:_FIRST_CELLS]).true_count < 3 * len(first):
+        return
+    strays = cells.filter(pc.invert(is_number := are_numbers(cells)))
+    distinct = pc.unique(strays).to_pylist()
+    # Whole numbers among words may be labels, as in 1, 2, 3, "more".
+    pattern = r"[^0-9]+|.* .*" if _any_match(cells.filter(is_number), r"[.,]|\p{Sc}") else r"\W+"
+    if 0 < len(distinct) <= 3 and 4 * len(strays) <= len(cells) and all(re.fullmatch(pattern, one) for one in distinct):
+        raise BadFileError(
+            path,
+            f"the column {name!r} has numbers, and also {distinct!r:.100}. If those are missing values, pass "
+            f"null_values={distinct!r:.100}. If the column is text, pass column_types={{{name!r}: str}}.",
+        )
+
+
 def _are_ids(path: str, name: str, cells: pa.Array) -> bool:
     """Raises if a few short cells are padded, and the others show that the column as a whole is not."""
-    if _any_match(cells[:1], r"^\d+([ .]\d{3}){2,}$") and len(pc.unique(pc.utf8_length(cells))) == 1:
+    if (
+        len(cells)
+        and re.fullmatch(r"\d+([ .]\d{3}){2,}", cells[0].as_py())
+        and len(pc.unique(pc.utf8_length(cells))) == 1
+    ):
         if style_of(name, cells).fitting_marks():  # as phone numbers and addresses are written
             raise _ambiguous(path, name, f"values such as {cells[0].as_py()!r} in the column {name!r}")
         return True
@@ -149,7 +178,7 @@ def misfit(path: str, name: str, kind: pa.DataType, value: str) -> BadFileError:
 def without_nulls(cells: Any, null_values: list[str]) -> Any:
     if _has_spaces(cells := columns.whole(cells)):
         cells = pc.utf8_trim_whitespace(cells)
-    is_null = pc.is_in(cells, pa.array(null_values, pa.string()))
+    is_null = pc.is_in(cells, pa.array([*null_values, *_ERRORS], pa.string()))
     return pc.if_else(is_null, pa.scalar(None, pa.string()), cells) if pc.any(is_null).as_py() else cells
 
 

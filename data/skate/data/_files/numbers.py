@@ -122,6 +122,11 @@ def style_of(name: str, cells: Any) -> NumberStyle:
     return NumberStyle(not_point, not_comma, first(pc.match_substring_regex(tidied, "[.,]")), currencies)
 
 
+def are_numbers(cells: Any) -> Any:
+    """For each cell, whether it is a number with either decimal mark."""
+    return pc.match_substring_regex(_tidied(cells), "|".join(f"(?:{one})" for one in _PATTERNS))
+
+
 def plain_text(cells: Any, decimal_mark: str | None) -> Any:
     """The numbers as a program would write them."""
     ungrouped = pc.replace_substring_regex(_tidied(cells), rf"^\+|{_GROUPING[decimal_mark or '.']}", "")

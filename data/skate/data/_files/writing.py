@@ -22,7 +22,7 @@ from skate._common.checks import check_choice
 from skate.data import _batches as batches
 from skate.data import _tables as tables
 from skate.data._files.commits import RECORD, STAGING, Commit, Record, find_commits, place
-from skate.data._files.listing import is_hidden
+from skate.data._files.listing import EXACT, is_hidden
 from skate.data._files.partitions import folder_name, hive_texts, tagged_type, type_tag, typed
 from skate.data._files.storage import Storage
 from skate.data._memory import store
@@ -34,7 +34,7 @@ from skate.data._streams import PlanStream
 from skate.data._tables import Chunk
 
 _STAGED = pa.schema(
-    dict.fromkeys(["name", "folder", "types"], pa.string()) | dict.fromkeys(["size", "rows"], pa.int64())
+    dict.fromkeys(["name", "folder", "types", "exact"], pa.string()) | dict.fromkeys(["size", "rows"], pa.int64())
 )
 _MODES = ("append", "overwrite", "overwrite_partitions", "error", "ignore")
 
@@ -45,7 +45,7 @@ class Write(Step):
 
     storage: Storage
     staging: str
-    encode: Callable[[pa.Table, Any], None]
+    encode: Callable[[pa.Table, Any], bool]
     compression: str | None
     partitions: tuple[str, ...]
     most_rows: int | None
@@ -86,8 +86,8 @@ class Write(Step):
             )
         files, path = self.storage.files, f"{self.staging}/{(name := uuid.uuid4().hex)}"
         with files.open_output_stream(path, compression=self.compression) as file:
-            self.encode(table, file)
-        return {"name": name, "size": files.get_file_info(path).size}
+            is_exact = self.encode(table, file)
+        return {"name": name, "size": files.get_file_info(path).size, "exact": f".{EXACT}" * is_exact}
 
 
 @dataclass
@@ -141,7 +141,7 @@ class Destination:
         files = self._storage.files
         staged = [one for one in staged if one["rows"]] or staged[:1]
         new = [
-            (one["name"], f"{one['folder']}{self._id}-{at:06}{one['types']}.{extension}", one["size"])
+            (one["name"], f"{one['folder']}{self._id}-{at:06}{one['types']}{one['exact']}.{extension}", one["size"])
             for at, one in enumerate(staged)
         ]
         if lost := {one["name"] for one in staged} - {info.base_name for info in self._entries(self.staging)}:
