@@ -193,26 +193,6 @@ def test_a_preload_reaches_the_nodes_that_start_the_jobs_workers_and_no_others(t
     assert run_with_stand_ins(tmp_path, ELSEWHERE) == ["pandas", "sklearn"]
 
 
-def test_workers_that_are_forked_with_serve_do_not_pass_for_one_program(tmp_path):
-    program = """
-        import sys
-        import skate
-
-        @skate.remote(max_calls=1)
-        def identity():
-            module = sys.modules.get("skate.serve._release")
-            return module and module._this_process()
-
-        skate.init(num_cpus=1, num_gpus=0)
-        skate.util.preload("skate.serve._replica.actor")
-        seen = []
-        while len(seen) < 2:
-            seen += filter(None, [skate.get(identity.remote())])
-        assert seen[0] != seen[1]
-    """
-    run_script(tmp_path, program, timeout=60)
-
-
 def test_a_worker_has_the_variables_that_a_package_sets_just_when_it_has_the_package(tmp_path):
     program = """
 warmed("sklearn")

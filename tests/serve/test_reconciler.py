@@ -125,7 +125,7 @@ def updated(gpus=1, replicas=1, hangs=False, **settings):
 
 
 @pytest.mark.parametrize(
-    ("stated_s", "is_working", "minutes"), [(None, False, 10), (None, True, 60), (120, True, 2), (7200, False, 120)]
+    ("stated_s", "is_working", "minutes"), [(None, False, 2), (None, True, 60), (120, True, 2), (7200, False, 120)]
 )
 def test_starting_has_one_deadline_and_then_the_old_release_comes_back(stated_s, is_working, minutes):
     world = updated(hangs=True, startup_timeout_s=stated_s)
@@ -139,6 +139,14 @@ def test_starting_has_one_deadline_and_then_the_old_release_comes_back(stated_s,
     world.hanging.clear()
     world.settle()
     assert (world.log, world.serving()) == (["+a", "-a", "+b", "-b", "+a"], ["a"])
+
+
+def test_a_release_may_be_idle_for_longer_while_the_old_one_serves():
+    world = updated(gpus=2, hangs=True)
+    world.step(300)
+    assert world.app.staged and world.serving() == ["a"]
+    world.step(301)
+    assert "was idle for 600 s" in overview(world.app).message
 
 
 def test_waiting_for_a_node_has_a_deadline_only_once_live_replicas_have_made_room():

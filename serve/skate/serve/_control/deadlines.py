@@ -8,6 +8,8 @@ from skate.serve._control.state import App, Phase, Replica
 
 # Where no limit is stated. Loading a large model takes long, but keeps the process working.
 IDLE_S = 600.0
+IDLE_IN_AN_OUTAGE_S = 120.0
+"""Once live replicas have been stopped to make room."""
 LONGEST_S = 3600.0
 
 
@@ -39,11 +41,12 @@ class Deadlines:
         if (timer := self._timers.get(replica.id)) is None or timer.step != step:
             timer = self._timers[replica.id] = _Timer(step, now, now)
         plan = app.plans[replica.version]
+        idle_s = IDLE_IN_AN_OUTAGE_S if app.evicted else IDLE_S
         stated_s = plan.settings.startup_timeout_s
         if now - timer.began_at > (limit_s := stated_s or LONGEST_S):
             how = f"within {limit_s:g} s"
-        elif stated_s is None and now - timer.worked_at > IDLE_S:
-            how = f"and was idle for {IDLE_S:g} s"
+        elif stated_s is None and now - timer.worked_at > idle_s:
+            how = f"and was idle for {idle_s:g} s"
         else:
             return ""
         return (

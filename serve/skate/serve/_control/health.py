@@ -56,11 +56,11 @@ async def until_unwell(take_pulse: Callable[[], Any], limits: Callable[[], tuple
             asking.exception()  # seen, so that it is not logged
 
 
-async def watch_loading(take_pulse: Callable[[], Any], on_work: Callable[[], object]) -> NoReturn:
-    """Call `on_work` after each interval in which the process has not been idle."""
+async def watch_loading(read_work_s: Callable[[], Any], on_work: Callable[[], object]) -> NoReturn:
+    """Call `on_work` after each interval in which the replica's processes have not been idle."""
     cpu_s = 0.0
     while True:
         await asyncio.sleep(_LOADING_INTERVAL_S)
-        before_s, cpu_s = cpu_s, (await take_pulse()).cpu_s
+        before_s, cpu_s = cpu_s, await read_work_s()
         if cpu_s - before_s > _LOADING_SHARE * _LOADING_INTERVAL_S:
             on_work()

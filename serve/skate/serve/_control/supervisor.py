@@ -118,7 +118,7 @@ class Supervisor:
         return None
 
     async def _watch_loading(self, actor: ActorHandle[Any]) -> None:
-        await watch_loading(actor.pulse.remote, lambda: self._reconciler.on_work(self._replica, time.time()))
+        await watch_loading(actor.work_s.remote, lambda: self._reconciler.on_work(self._replica, time.time()))
 
     async def _watch(self) -> str:
         if (actor := self.actor) is None:

@@ -6,6 +6,7 @@ None may be `async def`, or the core would run them all on one loop, where they 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import threading
 import time
@@ -77,6 +78,17 @@ class Replica:
             if end.silent_s > LEASE_S:
                 self.close_link(link)
         return Pulse(self._life.beats, self._life.failure, time.process_time())
+
+    @skate.method(concurrency_group="health")
+    def work_s(self) -> float:
+        """The CPU time of this process and of those that it has started, any of which may be loading the model."""
+        import psutil
+
+        total_s, own = 0.0, psutil.Process()
+        for process in (own, *own.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total_s += sum(process.cpu_times()[:4])  # its own, and that of its children that have ended
+        return total_s
 
     @skate.method(concurrency_group="health")
     def metrics(self) -> ReplicaMetrics:
