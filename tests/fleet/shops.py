@@ -23,9 +23,9 @@ def sales(shops=3, days=35, seed=0):
     return pd.concat(frames, ignore_index=True)
 
 
-def one(times, values=None):
+def one(times, values=None, shop="a"):
     values = np.arange(len(times), dtype=float) if values is None else values
-    return pd.DataFrame({"shop": "a", "day": times, "units": values})
+    return pd.DataFrame({"shop": shop, "day": times, "units": values})
 
 
 class Drift:
@@ -75,10 +75,12 @@ class Troubled(Drift):
 class Logged(Drift):
     """Notes each fit in a file."""
 
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, path, hangs_at=None):
+        self.path, self.hangs_at = path, hangs_at
 
     def fit(self, y, X):
+        if y[0] // 100 == self.hangs_at:
+            signal.pause()
         super().fit(y, X)
         with open(self.path, "a") as log:
             print(int(y[0] // 100), file=log)

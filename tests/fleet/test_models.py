@@ -39,7 +39,7 @@ def test_each_series_gets_the_model_that_a_plain_backtest_picks(fit):
         for origin in (len(y) - 21, len(y) - 14, len(y) - 7)[1:]:  # the first would have under half to train on
             model.fit(y[:origin], None)
             errors += [*(y[origin : origin + 7] - model.predict(7, None))]
-        return np.abs(errors).mean()
+        return np.sqrt(np.mean(np.square(errors)) / np.mean(np.diff(y) ** 2))
 
     errors = pd.DataFrame(
         {name: error(model, rows["units"].to_numpy()) for name, model in models.items()}
@@ -47,8 +47,44 @@ def test_each_series_gets_the_model_that_a_plain_backtest_picks(fit):
     )
     series = (fitted := fit(table, models=list(models.values()), season=7, horizon=7, windows=3)).series()
     assert series["model"].tolist() == errors.idxmin(axis=1).tolist() and series["model"].nunique() == 2
-    np.testing.assert_allclose(series[["mae", "baseline_mae"]].T, [errors.min(axis=1), errors["SeasonalNaive"]])
-    assert fitted.status().median_ratio == pytest.approx((series["mae"] / series["baseline_mae"]).median())
+    np.testing.assert_allclose(series[["rmsse", "baseline_rmsse"]].T, [errors.min(axis=1), errors["SeasonalNaive"]])
+    assert fitted.status().median_ratio == pytest.approx((series["rmsse"] / series["baseline_rmsse"]).median())
+
+
+def test_a_slow_seller_is_not_forecast_as_zero(fit):
+    models = [statistical.ZeroModel(), statistical.HistoricAverage()]
+    assert fit(one(range(80), [0, 0, 0, 4] * 20), models=models, horizon=8).predict()["forecast"].tolist() == [1] * 8
+
+
+def test_nothing_is_negative_for_a_series_that_never_was(fit):
+    falling = np.arange(20.0)[::-1] + 1
+    fitted = fit(pd.concat([one(range(20), falling), one(range(20), falling - 2, "b")]))
+    for options in ({}, {"horizon": 9}):
+        lowest = fitted.predict(**options).groupby("shop")[["forecast", "lower", "upper"]].min()
+        assert (lowest.loc["a"] == 0).all() and (lowest.loc["b"] < 0).all()
+    assert fitted.predict(["a"], observations=one([20], [-1.0]))["forecast"].tolist() == [-2, -3, -4]
+
+
+def test_a_forecast_that_explodes_is_out_of_the_running(fit):
+    table = one(range(62), [0.0] * 50 + [1] + [0] * 7 + [1, 2, 6, 40])
+    fitted = fit(table, models="ridge", season=7, horizon=28)
+    assert fitted.predict()["forecast"].max() == 40 and fitted.status().states == {"exploded": 1}
+    assert "never passed 40" in str(fitted.status())
+    assert fit(table, models=["ridge", Drift()], season=7, horizon=28).status().models == {"Drift": 1}
+    doubling = fit(one(range(20), 2.0 ** np.arange(20)), models=Lags(LinearRegression(), 1), horizon=1)
+    assert doubling.predict(horizon=2)["forecast"].tolist() == pytest.approx([2**20, 2**21])
+    assert doubling.predict(horizon=50)[["forecast", "model"]].values.tolist() == [[2**19, "naive"]] * 50
+
+
+def test_a_series_that_is_too_short_for_its_season_says_so(fit):
+    table = pd.concat(one(range(length), shop=f"{length:02}") for length in (9, 20, 24))
+    for model, states in {
+        "seasonal_naive": ["short", "fitted", "fitted"],
+        "ridge": ["short", "short", "fitted"],
+    }.items():
+        series = fit(table, models=model, season=12).series()
+        assert series["state"].tolist() == states and {*series["model"]} == {model}
+        assert "a season of 12" in series["error"][0]
 
 
 def test_a_backtest_sees_nothing_of_what_it_forecasts_even_through_a_gap(fit):
@@ -103,6 +139,15 @@ def test_future_regressors(fit, priced, tmp_path):
     np.testing.assert_allclose(later["forecast"], priced["units"][34:])
     with pytest.raises(DataError, match="shop='a' needs the regressor 'price' at 2024-02-10"):
         fitted.predict(future=future, horizon=11)
+
+
+def test_the_default_model_uses_regressors_and_one_that_cannot_is_refused(fit, priced):
+    table = pd.concat([priced[:37], priced[35:37].assign(shop="new")])
+    frame = fit(table, regressors="price", models=None).predict(future=priced)
+    np.testing.assert_allclose(frame["forecast"], [*priced["units"][37:], *[priced["units"][36]] * 3], rtol=0.02)
+    for model in ("theta", "ridge,seasonal_naive", statistical.AutoETS()):
+        with pytest.raises(ValueError, match="cannot use regressors"):
+            fit(priced, regressors="price", models=model)
 
 
 def test_new_observations_move_a_forecast_on_without_a_refit(fit):

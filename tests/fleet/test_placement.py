@@ -1,4 +1,4 @@
-"""Declared GPUs, two nodes, and either engine."""
+"""Declared GPUs, two nodes, S3, and either engine."""
 
 import os
 
@@ -7,7 +7,7 @@ import pytest
 
 import skate
 from fleet.shops import Drift, Troubled, sales
-from skate import serve
+from skate import data, serve
 from skate.cluster_utils import Cluster
 
 
@@ -41,6 +41,24 @@ def test_a_fleet_is_fitted_and_served_on_either_engine(cluster, fit, tmp_path):
     finally:
         serve.shutdown()
     assert reply["forecast"] == fleet.predict(["005"], horizon=5)["forecast"].tolist()
+
+
+def test_a_parquet_folder_on_s3(start, fit, monkeypatch):
+    # Without these, Arrow would ask a cloud's metadata service for credentials and a region.
+    settings = {"EC2_METADATA_DISABLED": "true", "REGION": "us-east-1", "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        start()
+        endpoint = "http://{}:{}".format(*server.get_host_and_port())
+        httpx.put(f"{endpoint}/shops").raise_for_status()
+        uri = f"s3://shops/sales?endpoint_override={endpoint}&region=us-east-1"
+        data.from_pandas(sales()).write_parquet(uri, partition_cols="shop")
+        assert fit(uri).predict().equals(fit(sales()).predict())
+    finally:
+        server.stop()
 
 
 def test_a_node_dies_and_no_series_is_blamed(fit, tmp_path):

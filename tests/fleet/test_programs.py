@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import httpx
+import openpyxl
 import pandas as pd
 import pytest
 from click.testing import CliRunner
@@ -30,14 +31,14 @@ def test_the_commands(cluster, folder, tmp_path):
     assert re.search(
         r"3 series in .*: 3 fitted. Published version 1", run("fit", table, *options.split(), "--out", folder)
     )
-    assert "3 unchanged. Version 1 is up to date" in run("fit", table, *options.split(), "--out", folder)
+    assert "3 unchanged. Version 1 is up to date" in run("fit", table, "--out", folder)
     assert re.search(r"Series +3: 3 fitted.*times that of seasonal_naive.*Worst", run("status", folder), re.DOTALL)
     run("predict", folder, "--out", tmp_path / "f.parquet")
     assert pd.read_parquet(tmp_path / "f.parquet").shape == (42, 6)
     assert run("predict", folder, "--horizon", 1).startswith("shop,day,forecast,lower,upper,model\n000,2024-02-05,")
     assert "True" in run("versions", folder) and "Deleted 0" in run("prune", folder)
     assert "no version before 1" in run("rollback", folder, code=1)
-    assert "no column 'unique_id'" in run("fit", table, "--out", folder, code=1)
+    assert "no column 'unique_id'" in run("fit", table, "--out", folder, "--no-remember", code=1)
     assert "no file or folder" in run("fit", tmp_path / "nothing.csv", "--out", folder, code=1)
 
     line = [sys.executable, "-m", "skate", "fleet", "serve", folder, "--port=0"]
@@ -48,6 +49,17 @@ def test_the_commands(cluster, folder, tmp_path):
         finally:
             server.send_signal(signal.SIGTERM)
     assert server.returncode == 0
+
+
+def test_ids_stay_text_in_files_for_people(cluster, fit, folder, tmp_path):
+    fit(sales().replace({"shop": {"001": "=1+1", "002": "-5"}}), horizon=1)
+    for name in ("f.csv", "f.xlsx"):
+        run("predict", folder, "--out", tmp_path / name)
+    assert pd.read_csv(tmp_path / "f.csv", dtype=str)["shop"].tolist() == ["-5", "000", "'=1+1"]
+    assert run("predict", folder) == (tmp_path / "f.csv").read_text()
+    _, *rows = openpyxl.load_workbook(tmp_path / "f.xlsx").active.iter_rows()
+    assert [(row[0].value, row[0].data_type) for row in rows] == [("-5", "s"), ("000", "s"), ("=1+1", "s")]
+    assert str(rows[0][1].value).startswith("2024-02-05") and rows[0][2].data_type == "n"
 
 
 def test_the_page_plots_the_worst_and_keeps_ids_as_text(cluster, fit, folder, tmp_path):

@@ -9,8 +9,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from fleet.shops import Drift, Logged, Troubled, logged, sales
-from skate.fleet import Candidate, Fleet, FleetError, LibraryVersionWarning, UnknownSeriesError
+from fleet.shops import Drift, Logged, logged, sales
+from skate import fleet
+from skate.fleet import Candidate, DataError, Fleet, FleetError, LibraryVersionWarning, UnknownSeriesError
 from skate.fleet._packing import Packer
 from skate.fleet._series import Series
 from skate.fleet._writer import writing
@@ -37,19 +38,35 @@ def test_a_refit_touches_only_what_changed(fit, tmp_path):
     assert touched(table) == ([1], 2)
     table = table[table["shop"] != "000"]
     assert touched(table) == ([], 3)
-    rewritten = type("Logged", (Logged,), {"extra": "other code, and so another pickle"})
-    assert touched(table, rewritten(log)) == ([], 3)
     assert touched(table, Candidate(Logged(log), version="2")) == ([1, 2, 3], 4)
     assert touched(table, refit="all") == ([1, 2, 3], 5)
     assert touched(table, horizon=9) == ([1, 2, 3], 6)
 
 
-def test_failed_series_are_tried_again_on_request(fit):
-    def states(model, **options):
-        return fit(sales(), models=Candidate(model, name="same", params={}), **options).status().states
+def test_failed_series_are_tried_again_on_request(fit, tmp_path):
+    class Needy(Drift):
+        def fit(self, y, X):
+            super().fit(y, X)
+            if y[0] // 100 == 1:
+                (tmp_path / "needed").stat()
 
-    assert states(Troubled(raises=1)) == states(Drift()) == {"fitted": 2, "failed": 1}
-    assert states(Drift(), refit="failed") == {"fitted": 3}
+    assert fit(sales(), models=Needy()).status().states == {"fitted": 2, "failed": 1}
+    (tmp_path / "needed").touch()
+    assert fit(sales(), models=Needy()).status().states == {"fitted": 2, "failed": 1}
+    assert fit(sales(), models=Needy(), refit="failed").status().states == {"fitted": 3}
+
+
+def test_a_refit_remembers_the_options(fit, folder, capsys):
+    first = fit(sales(), models="naive,seasonal_naive", season=5, level=95, missing="zero").predict()
+    again = fleet.fit(sales(), folder)
+    assert again.status().version == 1 and "Kept from the last fit: id=['shop']" in capsys.readouterr().err
+    longer = fleet.fit(sales(), folder, horizon=4).predict(horizon=3)
+    assert longer["day"].equals(first["day"]) and "season 5, horizon 4" in again.status().calendar
+    with pytest.raises(DataError, match="no column 'unique_id'"):
+        fleet.fit(sales(), folder, remember=False)
+    fit(sales())
+    with pytest.raises(ValueError, match=r"models of your own.*--no-remember"):
+        fleet.fit(sales(), folder)
 
 
 def test_rolling_back_and_pruning(fit, folder):
@@ -71,20 +88,14 @@ def test_rolling_back_and_pruning(fit, folder):
 
 
 PROGRAM = """
-import os, signal, sys
+import sys
 import cloudpickle
 from fleet import shops
 from skate import fleet
 
-class Logged(shops.Logged):
-    def fit(self, y, X):
-        if y[0] // 100 == 25:
-            signal.pause()
-        super().fit(y, X)
-
 cloudpickle.register_pickle_by_value(shops)
-model = fleet.Candidate(Logged(sys.argv[2]), params={})
-fleet.fit(shops.sales(30), sys.argv[1], id="shop", time="day", target="units", models=model, horizon=3, windows=0)
+model = fleet.Candidate(shops.Logged(sys.argv[2], hangs_at=25), params={})
+fleet.fit(shops.sales(30), sys.argv[1], models=model, windows=0)
 """
 
 
@@ -124,8 +135,8 @@ def test_a_folder_that_cannot_be_used_is_explained(fit, folder):
     with pytest.raises(FleetError, match=r"000001.pack is missing or damaged"):
         fleet.predict()
     assert len(fit(sales(1), refit="all").predict()) == 3
-    execute(folder, "PRAGMA user_version = 2")
-    with pytest.raises(FleetError, match="has format 2"):
+    execute(folder, "PRAGMA user_version = 3")
+    with pytest.raises(FleetError, match="has format 3"):
         fit(sales(1))
     (folder / "index.sqlite").rename(folder / "thesis.txt")
     with pytest.raises(FleetError, match=r"other things such as thesis\.txt"):

@@ -19,9 +19,9 @@ def _programs_travel_by_value(shared):
         yield
 
 
-@pytest.fixture(params=[path.name for path in Path(__file__).parent.glob("[0-9]*")])
-def folder(request, tmp_path):
-    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("1"), tmp_path / "stored")
 
 
 def test_job_records(folder):
@@ -59,7 +59,12 @@ def test_an_algorithms_checkpoint(folder, tmp_path):
         assert algorithm.train()["num_env_steps_sampled_lifetime"] == 64
 
 
-def test_a_fleet(folder):
-    frame = fleet.Fleet(folder / "fleet").predict(horizon=4)
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_fleet(tmp_path, version):
+    folder = shutil.copytree(Path(__file__).with_name(version) / "fleet", tmp_path / "fleet")
+    index = (folder / "index.sqlite").read_bytes()
+    frame = (opened := fleet.Fleet(folder)).predict(horizon=4)
     assert frame["forecast"].tolist() == [1, 2, 3, 1] and str(frame["ds"][1].date()) == "2025-02-28"
-    assert fleet.fit(stored.SALES, folder / "fleet", **stored.FLEET).status().version == 1
+    assert opened.status().worst[0]["mae"] == 0 and (folder / "index.sqlite").read_bytes() == index
+    for number in (fleet.fit(stored.SALES, folder, progress=False).status().version, 1):
+        assert opened.predict(horizon=4, version=number).equals(frame)

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import datetime
-import enum
-import functools
-import inspect
-import json
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import numpy as np
-
 from skate._common.packages import require
 from skate._common.text import hint
-from skate.fleet.models import Lags, Model, Naive, SeasonalNaive, StatsForecast
+from skate.fleet._code import code_of, parameters
+from skate.fleet.models import Model, Naive, SeasonalNaive, StatsForecast, _Ridge
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A model with its identity. Series are fitted again when its name, parameters or version change."""
+    """A model with its identity. Series are fitted again when its name, parameters, code or version change."""
 
     model: Model
     _: KW_ONLY
     name: str = ""
     """By default, that of its class."""
     version: str = ""
-    """Change it when you change the model's code."""
+    """Change it when something changes that the code does not show, such as a file that it reads."""
     params: Mapping[str, Any] | None = None
     """By default, what the model's `get_params()` returns, or else its attributes."""
 
@@ -43,7 +36,7 @@ def _ridge(season: int) -> Model:
         require("sklearn.preprocessing", "fleet").StandardScaler(),
         require("sklearn.linear_model", "fleet").Ridge(),
     )
-    return Lags(require("sklearn.pipeline", "fleet").make_pipeline(scaler, ridge), max(season, 3))
+    return _Ridge(require("sklearn.pipeline", "fleet").make_pipeline(scaler, ridge), max(season, 3))
 
 
 BUILT_IN: dict[str, Callable[[int], Model]] = {
@@ -56,17 +49,32 @@ BUILT_IN: dict[str, Callable[[int], Model]] = {
 }
 
 
-def resolve(models: object, season: int) -> list[Candidate]:
-    """Complete candidates, from names, models and candidates."""
+def listed(models: object) -> list[Any]:
     if isinstance(models, str):
-        models = [name.strip() for name in models.split(",")]
-    candidates = [_complete(model, season) for model in (models if isinstance(models, Sequence) else [models])]
+        return [name.strip() for name in models.split(",")]
+    return list(models) if isinstance(models, Sequence) else [models]
+
+
+def resolve(models: object, season: int, has_regressors: bool) -> list[Candidate]:
+    """Complete candidates, from names, models and candidates. Without any, the default."""
+    if models is None:
+        models = "ridge" if has_regressors else "theta"
+    candidates = [_complete(model, season) for model in listed(models)]
     if not candidates:
         raise ValueError("models is empty. Name at least one.")
     name, count = Counter(candidate.name for candidate in candidates).most_common(1)[0]
     if count > 1:
         raise ValueError(f"{count} models are named {name!r}. Tell them apart with Candidate(model, name=...).")
+    if has_regressors and (deaf := [one.name for one in candidates if _ignores_regressors(one.model)]):
+        raise ValueError(
+            f"{', '.join(deaf)} cannot use regressors. Choose among ridge, arima and your own models, or fit without "
+            'regressors: pass regressors=[] (--regressors "").'
+        )
     return candidates
+
+
+def _ignores_regressors(model: Model) -> bool:
+    return type(model) in (Naive, SeasonalNaive) or (isinstance(model, StatsForecast) and not model.model.uses_exog)
 
 
 def _complete(given: Any, season: int) -> Candidate:
@@ -87,40 +95,15 @@ def _complete(given: Any, season: int) -> Candidate:
         model = StatsForecast(model)
     name = candidate.name or type(model.model if isinstance(model, StatsForecast) else model).__name__
     try:
-        params = _describe(model if candidate.params is None else dict(candidate.params))
+        params = parameters(model if candidate.params is None else dict(candidate.params))
     except (TypeError, RecursionError) as error:
         raise TypeError(
             f"Cannot tell what the parameters of {name} are: {error}. State them with Candidate(model, params={{...}})."
         ) from None
-    return Candidate(model, name=name, version=str(candidate.version), params={"model": params})
+    return Candidate(
+        model, name=name, version=str(candidate.version), params={"model": params, "code": code_of(model)[0]}
+    )
 
 
 def identity(candidate: Candidate) -> dict[str, Any]:
     return {"name": candidate.name, "version": candidate.version, "params": candidate.params}
-
-
-def _describe(value: Any) -> Any:
-    """Plain data that is the same in every process. Code counts by its name alone."""
-    if value is None or type(value) in (bool, int, str):
-        return value
-    if isinstance(value, np.ndarray | np.generic):
-        return _describe(value.tolist())
-    if isinstance(value, float | bytes | range | enum.Enum | os.PathLike | datetime.date | datetime.timedelta):
-        return repr(value)
-    if isinstance(value, Mapping):
-        return {str(key): _describe(value[key]) for key in sorted(value, key=str)}
-    if isinstance(value, list | tuple):
-        return list(map(_describe, value))
-    if isinstance(value, set | frozenset):
-        return sorted(map(_describe, value), key=json.dumps)
-    if isinstance(value, functools.partial):
-        return _describe([value.func, value.args, value.keywords])
-    if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, np.ufunc):
-        return value.__name__
-    if hasattr(value, "get_params"):
-        return [type(value).__name__, _describe(value.get_params())]
-    if hasattr(value, "__array__"):
-        return _describe(np.asarray(value))
-    if not hasattr(value, "__dict__"):
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return [type(value).__name__, _describe(vars(value))]

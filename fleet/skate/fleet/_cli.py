@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+import pandas as pd
 
 import skate
 from skate._common.commands import Reporting
 from skate._common.signals import until_signalled, wait_for
+from skate._common.text import spreadsheet_text
+from skate.data import spreadsheets
 from skate.exceptions import RayError
 from skate.fleet import Fleet, FleetError
 from skate.fleet import fit as fit_fleet
@@ -20,13 +23,16 @@ from skate.fleet._candidates import BUILT_IN
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_MODELS = f"Any of {', '.join(BUILT_IN)}. [theta, or ridge with regressors]"
+
 _folder = click.argument("folder", type=click.Path(path_type=Path))
 _version = click.option("--version", type=int, help="A version other than the current one.")
 
 
 def _table_options(command: F) -> F:
     for option in (
-        click.option("--skip-rows", type=int, help="The lines above a CSV file's header."),
+        click.option("--sheet", help="The name of a workbook's sheet, where it has several."),
+        click.option("--skip-rows", type=int, help="The lines above the header, where that is in doubt."),
         click.option("--delimiter", help="A CSV file's delimiter, where that is in doubt."),
         click.option("--encoding", help="A CSV file's encoding. [utf-8]"),
         click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where that is in doubt."),
@@ -37,11 +43,26 @@ def _table_options(command: F) -> F:
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None and value != ()}
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def _listed(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name.strip() for value in values for name in value.split(","))
+def _listed(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
+    return [name.strip() for value in values for name in value.split(",") if name.strip()] if values else None
+
+
+def _write_csv(frame: pd.DataFrame, file: Any) -> None:
+    """For people, whose spreadsheets would run an id such as =1+1 as a formula."""
+    texts = {
+        name: column.map(spreadsheet_text) for name, column in frame.items() if pd.api.types.is_string_dtype(column)
+    }
+    frame.assign(**texts).rename(columns=spreadsheet_text).to_csv(file, index=False)
+
+
+_WRITERS: dict[str, Callable[[pd.DataFrame, Path], object]] = {
+    ".csv": _write_csv,
+    ".parquet": lambda frame, path: frame.to_parquet(path, index=False),
+    ".xlsx": spreadsheets.write_excel,
+}
 
 
 @click.group(cls=Reporting, mendable=(FleetError, RayError, LookupError))
@@ -56,23 +77,25 @@ def fleet() -> None:
 @click.option("--time", help="The column of dates or steps. [ds]")
 @click.option("--target", help="The column to forecast. [y]")
 @click.option("--regressors", multiple=True, callback=_listed, help="Columns that are known in advance.")
-@click.option("--model", "models", multiple=True, callback=_listed, help=f"Any of {', '.join(BUILT_IN)}. [theta]")
-@click.option("--season", type=int, help="The steps in a season, such as 7 for days in a week. [1]")
+@click.option("--model", "models", multiple=True, callback=_listed, help=_MODELS)
+@click.option("--season", type=int, help="The steps in a season, such as 7 for days in a week. [by the step]")
 @click.option("--horizon", type=int, help="The steps to forecast. [one season]")
 @click.option("--level", type=float, help="The interval's coverage, in percent. [80]")
 @click.option("--windows", type=int, help="The backtests of each model. [2]")
 @click.option("--min-length", type=int, help="A series with fewer values gets the baseline. [8]")
 @click.option("--freq", help="The step, such as D, W, M or 15min. By default it is found from the table.")
-@click.option("--missing", type=click.Choice(["interpolate", "zero", "error"]), help="For gaps. [interpolate]")
+@click.option("--missing", type=click.Choice(["interpolate", "zero", "error"]), help="What absent rows mean.")
 @click.option("--duplicates", type=click.Choice(["error", "sum", "mean"]), help="For rows with one time. [error]")
+@click.option("--ends", type=click.Choice(["table", "own"]), help="Where forecasts start. [table, for dates]")
 @_table_options
+@click.option("--remember/--no-remember", default=True, help="Keep the options of the last fit. [remember]")
 @click.option("--refit", type=click.Choice(["changed", "failed", "all"]), help="What to fit again. [changed]")
 @click.option("--timeout-s", type=float, help="How long one series may take. [600]")
 @click.option("--num-cpus", type=float, help="The CPUs that one series uses. [1]")
 def fit(table: str, out: str, **options: Any) -> None:
-    """Fit a model to each series of TABLE, a CSV or Parquet file or a folder of them.
+    """Fit a model to each series of TABLE, a CSV, Excel or Parquet file or a folder of them.
 
-    Run it again to resume, or to fit the series that have changed.
+    Run it again to resume, or to fit the series that have changed. The options are remembered.
     """
     status = fit_fleet(table, out, **_given(options)).status()
     if status.with_errors:
@@ -94,7 +117,7 @@ def status(folder: Path, html: str | None, **options: Any) -> None:
 
 @fleet.command()
 @_folder
-@click.option("--out", "-o", type=click.Path(dir_okay=False, path_type=Path), help="A .parquet or .csv file.")
+@click.option("--out", "-o", type=click.Path(dir_okay=False, path_type=Path), help="A .parquet, .csv or .xlsx file.")
 @click.option("--horizon", type=int, help="The steps to forecast. [the fit's]")
 @click.option("--level", type=float, help="The interval's coverage, in percent. [the fit's]")
 @click.option("--future", metavar="TABLE", help="The regressors' values for the steps to forecast.")
@@ -103,15 +126,15 @@ def status(folder: Path, html: str | None, **options: Any) -> None:
 @_table_options
 def predict(folder: Path, out: Path | None, **options: Any) -> None:
     """Forecast every series. Without --out, print CSV."""
-    if out and out.suffix.lower() not in (".parquet", ".csv"):
-        raise click.BadParameter("it must end in .parquet or .csv.", param_hint="--out")
+    if out and out.suffix.lower() not in _WRITERS:
+        raise click.BadParameter("it must end in .parquet, .csv or .xlsx.", param_hint="--out")
     frame = Fleet(folder).predict(**_given(options))
     if out is None:
-        frame.to_csv(sys.stdout, index=False)
+        _write_csv(frame, sys.stdout)
         return
-    draft = out.with_name(f".{out.name}.{os.getpid()}")
+    draft = out.with_name(f".{os.getpid()}.{out.name}")
     try:
-        (frame.to_csv if out.suffix.lower() == ".csv" else frame.to_parquet)(draft, index=False)
+        _WRITERS[out.suffix.lower()](frame, draft)
         draft.replace(out)
     finally:
         draft.unlink(missing_ok=True)

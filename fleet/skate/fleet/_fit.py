@@ -13,16 +13,18 @@ from typing import Any
 import msgspec
 
 import skate
-from skate._common.checks import check_above, check_amount, check_choice, check_count
+from skate._common.checks import check_above, check_amount, check_choice
 from skate.fleet._candidates import Candidate, identity, resolve
+from skate.fleet._code import code_of
 from skate.fleet._fleet import Fleet
-from skate.fleet._grid import parse_freq
+from skate.fleet._options import REMEMBERED, Options, describe_options, remembered
 from skate.fleet._packing import Needs, fit_all
 from skate.fleet._progress import Progress
 from skate.fleet._reading import plain_errors, read_table
 from skate.fleet._series import Series
-from skate.fleet._settings import MAX_HORIZON, Layout, Method, Settings, check_level
+from skate.fleet._settings import Method, Settings
 from skate.fleet._sources import open_table
+from skate.fleet._status import FILLED, describe_calendar, describe_filled
 from skate.fleet._writer import Writer, check_folder, writing
 
 
@@ -30,76 +32,94 @@ def fit(
     table: Any,
     out: str | os.PathLike[str],
     *,
-    id: str | Sequence[str] = "unique_id",
-    time: str = "ds",
-    target: str = "y",
-    regressors: str | Sequence[str] = (),
-    models: Any = "theta",
-    season: int = 1,
+    id: str | Sequence[str] | None = None,
+    time: str | None = None,
+    target: str | None = None,
+    regressors: str | Sequence[str] | None = None,
+    models: Any = None,
+    season: int | None = None,
     horizon: int | None = None,
-    level: float = 80,
-    windows: int = 2,
-    min_length: int = 8,
+    level: float | None = None,
+    windows: int | None = None,
+    min_length: int | None = None,
     freq: str | int | None = None,
-    missing: str = "interpolate",
-    duplicates: str = "error",
+    missing: str | None = None,
+    duplicates: str | None = None,
+    ends: str | None = None,
     date_format: str | None = None,
     decimal: str | None = None,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
     delimiter: str | None = None,
-    skip_rows: int = 0,
+    skip_rows: int | None = None,
+    sheet: str | int | None = None,
+    remember: bool = True,
     refit: str = "changed",
     timeout_s: float = 600,
     num_cpus: float | None = None,
     num_gpus: float = 0,
     progress: bool = True,
 ) -> Fleet:
-    """Fit a model to each series of a long table, and publish them as the next version in the folder `out`.
+    """Fit a model to each series of a table, and publish them as the next version in the folder `out`.
 
-    docs/fleet.md explains each option.
+    The table is a DataFrame, a Dataset or a path. An option from `id` to `sheet` that is left out is what the folder's
+    current version was given, unless `remember` is false, and otherwise has its default. docs/fleet.md explains each.
+
+    It raises `DataError` if the table cannot be read without guessing, and `FleetError` if no series can be fitted.
     """
-    season = check_count("season", season, 1)
-    candidates = resolve(models, season)
-    horizon = check_count("horizon", season if horizon is None else horizon, 1, MAX_HORIZON)
-    windows = check_count("windows", windows, 0, 1000)
-    if not windows and len(candidates) > 1:
-        raise ValueError("Choosing among several models takes a backtest, so windows must be at least 1.")
-    check_choice("missing", missing, ("interpolate", "zero", "error"))
-    check_choice("duplicates", duplicates, ("error", "sum", "mean"))
-    check_choice("decimal", decimal, (None, ".", ","))
+    given = {name: value for name, value in locals().items() if name in REMEMBERED and value is not None}
     check_choice("refit", refit, ("changed", "failed", "all"))
-    rules = season, horizon, check_level(level), windows, check_count("min_length", min_length, 1), missing, duplicates
-    if freq is not None:
-        parse_freq(freq)
     num_gpus = check_amount("num_gpus", num_gpus)
     if num_cpus is None:
         num_cpus = 0 if num_gpus else 1
     num_cpus = check_amount("num_cpus", num_cpus) if num_gpus else check_above("num_cpus", num_cpus, 0)
     needs = Needs(num_cpus, num_gpus, check_above("timeout_s", timeout_s, 0))
-    wanted = Layout(_names(id), time, target, _names(regressors), date_format, decimal)
-    if not wanted.ids or not all(isinstance(name, str) and name for name in (target, *wanted.columns)):
-        raise TypeError(f"id, time, target and regressors must be names of columns, not {list(wanted.columns)}.")
     check_folder(folder := Path(out).expanduser().absolute())
-
-    skate.get_runtime_context()  # which starts a cluster, if there is none
-    skate.util.preload("skate.fleet", *sys.modules.keys() & {"sklearn", "statsforecast", "torch"})
-    with plain_errors():
-        source = open_table(table, encoding, delimiter, skip_rows)
-    read = read_table(source, wanted, freq)
-    names = tuple(name.strip().casefold() for name in read.layout.regressors)
-    method = Method(list(map(identity, candidates)), read.grid, names, *rules)
-    settings = Settings(read.layout, read.id_types, method)
-    count, series = read.series(settings)
-    del source, read  # which frees their blocks
+    kept = {name: value for name, value in remembered(folder).items() if name not in given} if remember else {}
+    reminder = f"Kept from the last fit: {describe_options(kept)}" if kept else ""
+    try:
+        settings, candidates, series, count = _prepared(table, kept | given)
+    except ValueError as error:
+        if reminder:
+            error.args = (f"{error} {reminder}. To start afresh, pass remember=False (--no-remember).",)
+        raise
 
     with writing(folder) as writer, contextlib.closing(Progress(count, progress)) as shown:
-        _fit_changed(series, candidates, method, needs, refit, writer, shown)
+        for sentence in (reminder, describe_calendar(settings.method), describe_filled(settings.filled)):
+            shown.say(sentence)
+        _fit_changed(series, candidates, settings.method, needs, refit, writer, shown)
         shown.finish(writer.publish(settings), writer.index.version().number)
     return Fleet(folder)
 
 
-def _names(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+def _prepared(table: Any, given: dict[str, Any]) -> tuple[Settings, list[Candidate], Iterator[Series], int]:
+    """Check the options and the whole table. Return the settings, the candidates, the series and their number."""
+    options = Options(**given)
+    resolve(options.models, 1, bool(options.regressors))  # so that a mistake shows before the table is read
+    skate.get_runtime_context()  # which starts a cluster, if there is none
+    skate.util.preload("skate.fleet", *sys.modules.keys() & {"sklearn", "statsforecast", "torch"})
+    with plain_errors():
+        source = open_table(table, options.file)
+    read = read_table(source, options.layout, options.freq, options.duplicates)
+    season = options.season_on(read.grid)
+    candidates = resolve(options.models, season, bool(options.regressors))
+    method = Method(
+        models=list(map(identity, candidates)),
+        grid=read.grid,
+        regressors=tuple(name.strip().casefold() for name in read.layout.regressors),
+        season=season,
+        horizon=options.horizon or season,
+        level=options.level,
+        windows=options.windows,
+        min_length=options.min_length,
+        missing=options.missing or "interpolate",
+        duplicates=options.duplicates,
+        ends=options.ends or ("table" if read.is_dated or options.missing == "zero" else "own"),
+    )
+    imported = {candidate.name: code_of(candidate.model)[1] for candidate in candidates}
+    settings = Settings(read.layout, read.id_types, method, options.to_remember(given), imported)
+    counts, series = read.series(settings)
+    filled = {kind: counts[kind] for kind in ("steps", *FILLED)}
+    return msgspec.structs.replace(settings, filled=filled), candidates, series, counts["series"]
 
 
 def _fit_changed(

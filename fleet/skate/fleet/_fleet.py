@@ -11,11 +11,12 @@ import pandas as pd
 import pyarrow as pa
 
 from skate._common.checks import check_count
-from skate.fleet._forecasts import Question, horizon_and_level, warn_of_libraries
+from skate.fleet._forecasts import Observed, Question, horizon_and_level, span, warn_of_libraries
 from skate.fleet._page import page
 from skate.fleet._predict import Reading, id_columns, key_of, predict
 from skate.fleet._registry import MEMBERS, opened
-from skate.fleet._status import Status, read_status
+from skate.fleet._sources import FileOptions
+from skate.fleet._status import FACTS, Status, read_status
 from skate.fleet._writer import writing
 
 
@@ -47,11 +48,13 @@ class Fleet:
         encoding: str = "utf-8",
         delimiter: str | None = None,
         skip_rows: int = 0,
+        sheet: str | int | None = None,
     ) -> pd.DataFrame:
-        """A row for each series and step. The last five options say how the two tables are written."""
+        """A row for each series and step. The last six options say how the two tables are written."""
         with opened(self.folder) as index:
             chosen = index.version(version)
-            settings, reading = chosen.settings, Reading(date_format, decimal, encoding, delimiter, skip_rows)
+            settings = chosen.settings
+            reading = Reading(date_format, decimal, FileOptions(encoding, delimiter, skip_rows, sheet))
             warn_of_libraries(chosen)
             asked = horizon_and_level(settings, horizon, level)
             observed, coming = reading.rows(observations, settings, True), reading.rows(future, settings, False)
@@ -64,7 +67,11 @@ class Fleet:
                 raise ValueError("ids is empty. Leave it out to forecast every series.")
             for key in observed.keys() - {entry.key for entry in entries}:
                 index.entry(chosen, key)  # which refuses an id that is misspelt, or has lost its zeros
-            questions = [Question(one.key, *asked, observed.get(one.key), coming.get(one.key)) for one in entries]
+            times, questions = span(observed.values()), []
+            for key, *_ in entries:
+                moves_on = key in observed or settings.method.ends == "table"
+                news = Observed(observed.get(key), *times) if times and moves_on else None
+                questions.append(Question(key, *asked, news, coming.get(key)))
             return predict(index, chosen, entries, questions)
 
     def status(self, *, version: int | None = None, top: int = 10) -> Status:
@@ -79,12 +86,11 @@ class Fleet:
             Path(path).write_text(page(index, index.version(status.version), status), encoding="utf-8")
 
     def series(self, *, version: int | None = None) -> pd.DataFrame:
-        """A row for each series: its ids, state, model, error, mae and baseline_mae."""
-        names = ["state", "model", "error", "mae", "baseline_mae"]
+        """A row for each series: its ids, state, model, error, mae, baseline_mae, rmsse and baseline_rmsse."""
         with opened(self.folder) as index:
             chosen = index.version(version)
-            rows = index.query(f"SELECT key, {', '.join(names)} FROM {MEMBERS} ORDER BY key", chosen.number)
-        facts = pd.DataFrame(rows, columns=["key", *names]).astype({"mae": float, "baseline_mae": float})
+            rows = index.query(f"SELECT key, {', '.join(FACTS)} FROM {MEMBERS} ORDER BY key", chosen.number)
+        facts = pd.DataFrame(rows, columns=["key", *FACTS]).astype(dict.fromkeys(FACTS[3:], float))
         return pd.concat([pa.table(id_columns(facts.pop("key"), chosen.settings)).to_pandas(), facts], axis=1)
 
     def versions(self) -> pd.DataFrame:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import warnings
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,23 +14,44 @@ import numpy as np
 import pyarrow as pa
 
 from skate._common.checks import check_count
-from skate.fleet import _cells as cells
+from skate.fleet import _code as code
 from skate.fleet import _rows as rows
+from skate.fleet._dates import STEPS
 from skate.fleet._errors import DataError, FleetError, LibraryVersionWarning
-from skate.fleet._records import Record, mismatches
+from skate.fleet._grid import Moment, latest, weeks_and_days
+from skate.fleet._outputs import ExplosionError, with_interval
+from skate.fleet._records import Limits, Record, mismatches, unpickled
 from skate.fleet._registry import Version
 from skate.fleet._rows import Rows
-from skate.fleet._selection import with_interval
-from skate.fleet._series import check_missing, filled, on_grid
+from skate.fleet._selection import trial_regressors
+from skate.fleet._series import filled, known_length, on_grid, to_steps
 from skate.fleet._settings import MAX_HORIZON, Layout, Settings, check_level
-from skate.fleet.models import Values
+from skate.fleet.models import Lags, SeasonalNaive, StatsForecast, Values
+
+
+class Observed(NamedTuple):
+    """One series' part of a table of observations."""
+
+    rows: Rows | None
+    first: Moment
+    """When the whole table begins."""
+    last: Moment
+    """When it has its last value."""
+
+
+def span(observed: Collection[Rows]) -> tuple[Moment, Moment] | None:
+    """When these rows begin, and when they have their last value, if they have any."""
+    times = [np.stack([one.wall, one.offset])[:, ~np.isnan(one.values[:, 0])] for one in observed]
+    if not times or not (known := np.concatenate(times, axis=1)).size:
+        return None
+    return min(Moment(int(one.wall[0]), int(one.offset[0])) for one in observed), latest(*known)
 
 
 class Question(NamedTuple):
     key: str
     horizon: int
     level: float
-    observations: Rows | None = None
+    observations: Observed | None = None
     future: Rows | None = None
 
 
@@ -38,6 +60,7 @@ class Answer(NamedTuple):
     """The tick of the last step that is known."""
     values: Values
     """Three rows: the forecast, and its lower and upper bounds."""
+    model: str
 
 
 def horizon_and_level(settings: Settings, horizon: int | None, level: float | None) -> tuple[int, float]:
@@ -53,19 +76,18 @@ def warn_of_libraries(version: Version) -> None:
 
 
 def rows_by_key(
-    table: pa.Table, layout: Layout, settings: Settings, trims_ids: bool = False, usual_decimal: str | None = "."
+    table: pa.Table, layout: Layout, settings: Settings, usual_decimal: str | None = "."
 ) -> dict[str, Rows]:
     """Reads a further table. Where it does not say otherwise, its dates are written as the fleet's own were."""
-    usual = settings.layout.date_format
-    if not layout.date_format and usual and usual != cells.STEPS:
-        like_ours = msgspec.structs.replace(layout, date_format=usual)
-        if not any(rows.survey(rows.tidy(table, like_ours, trims_ids), like_ours).dates.values()):
-            layout = like_ours
-    if not len(table := rows.tidy(table, layout, trims_ids)):
+    if not len(table := rows.tidy(table, layout)):
         return {}
-    survey = rows.survey(table, layout)
-    layout, grid = rows.settle(layout, [survey], usual_decimal), settings.method.grid
-    if rows.has_dates(layout, survey.time_type) == (grid.unit == "step"):
+    grid = settings.method.grid
+    usual = STEPS if grid.unit == "step" else settings.layout.date_format
+    like_ours = msgspec.structs.replace(layout, date_format=layout.date_format or usual)
+    if any((survey := rows.survey(table, like_ours)).times.obstacles.values()):
+        survey = rows.survey(table, layout)
+    layout = rows.settle(layout, [survey], usual_decimal)
+    if (layout.date_format == STEPS) != (grid.unit == "step"):
         raise DataError(f"The column {layout.time!r} must have {'whole numbers' if grid.unit == 'step' else 'dates'}.")
     parsed = rows.parse(table, layout)
     offset = None if parsed["offset"].null_count else parsed["offset"].to_numpy()
@@ -91,23 +113,37 @@ class Forecaster:
     def answer(self, question: Question) -> Answer:
         record, method = self.record, self.version.settings.method
         if self.is_stored(question):
-            return Answer(record.end, np.frombuffer(record.forecast).reshape(3, -1)[:, : question.horizon])
-        y, X = self._observed(question)
-        end = record.end + len(y) * method.grid.size
-        future = self._future(question, end) if method.regressors else None
+            stored = np.frombuffer(record.forecast).reshape(3, -1)
+            return Answer(record.end, stored[:, : question.horizon], self.name)
+        values = self._observed(question, recent := self._recent())
+        end, seen = record.end + (len(values) - len(recent)) * method.grid.size, len(recent) - record.lag
+        known = max(seen, known_length(values))
+        y, X = filled(values[:known])
+        lag, future = len(values) - known, None
+        if method.regressors and not record.forecast:
+            future = filled(np.concatenate([values, self._future(question, end)]))[1]
+            future = future if future is None else future[known:]
         # An update changes the model, so it is given to one that no other question uses.
-        model = self._loaded(question) if len(y) or self.model is None else self.model
+        model = self._loaded(question) if known > seen or self.model is None else self.model
+        asked = lag + question.horizon, future, question.level, record.spread, method.season
+        limits = _widened(record.limits, y, X, future)
         try:
-            if len(y):
-                self._update(model, y, X, question)
+            if known > seen:
+                self._update(model, y[seen:], X if X is None else X[seen:], question)
             else:
                 self.model = model
-            values = with_interval(model, question.horizon, future, question.level, record.spread, method.season)
+            return Answer(end, with_interval(model, *asked, limits)[:, lag:], self.name)
+        except ExplosionError:
+            return Answer(
+                end, with_interval(SeasonalNaive(method.season).fit(y), *asked, limits)[:, lag:], method.baseline
+            )
         except DataError:
             raise
         except Exception as error:
             raise FleetError(f"{self._subject(question)} failed: {error!r:.500}") from error
-        return Answer(end, values)
+
+    def _recent(self) -> Values:
+        return np.frombuffer(self.record.recent).reshape(-1, 1 + len(self.version.settings.method.regressors))
 
     def _update(self, model: Any, y: Values, X: Values | None, question: Question) -> None:
         with contextlib.suppress(NotImplementedError):
@@ -121,32 +157,74 @@ class Forecaster:
 
     def _loaded(self, question: Question) -> Any:
         try:
-            return pickle.loads(self.record.model)
+            doubt = self._other_code(model := unpickled(self.record.model))
         except Exception as error:
             remedy = mismatches(self.version.libraries) or "Its code must be importable here, as it was for the fit."
             raise FleetError(f"{self._subject(question)} cannot be loaded: {error!r:.500}. {remedy}") from error
+        if doubt:
+            raise FleetError(
+                f"{self._subject(question)} was fitted with other code: {doubt}. Restore the code, or fit the fleet "
+                "again. A program that imported the code before it was edited, such as a server, must be restarted."
+            )
+        return model
 
-    def _observed(self, question: Question) -> tuple[Values, Values | None]:
-        """The steps after the fit, up to the last with a value."""
+    def _other_code(self, model: Any) -> str | None:
+        """What shows that the code that the model imports is not the code that fitted it."""
+        if (imported := self.version.settings.imported) is None:
+            is_in_doubt = type(model) not in (Lags, StatsForecast) and not isinstance(model, SeasonalNaive)
+        else:
+            changed = code.changed(imported.get(self.name, []), model)
+            if edited := [name for name, is_edited in changed.items() if is_edited]:
+                return f"{edited[0]} has changed"
+            # An unedited file may hold what differs harmlessly between processes, such as a path or a counter.
+            is_in_doubt = bool(changed)
+        if not is_in_doubt or not (stored := self.record.forecast or self.record.trial):
+            return None
+        again = self._first_forecast()
+        is_same = np.allclose(again, np.frombuffer(stored), rtol=1e-4, equal_nan=True)
+        is_random = not is_same and not np.array_equal(again, self._first_forecast())
+        return None if is_same or is_random else "it no longer gives the forecast that was stored"
+
+    def _first_forecast(self) -> Values:
+        """What the fit stored, made again."""
+        record, method = self.record, self.version.settings.method
+        horizon = record.lag + method.horizon
+        X = trial_regressors(self._recent(), horizon) if record.trial else None
+        asked = horizon, X, method.level, record.spread, method.season
+        try:
+            return with_interval(unpickled(record.model), *asked, record.limits)[:, record.lag :].ravel()
+        except ExplosionError:
+            return np.full(3 * method.horizon, np.inf)
+
+    def _observed(self, question: Question, recent: Values) -> Values:
+        """The recent steps and those that have been observed since, up to where the forecast starts."""
         if (given := question.observations) is None:
-            return np.empty(0), None
-        settings, method = self.version.settings, self.version.settings.method
-        first = self.record.end + method.grid.size
-        new = on_grid(given, method.grid.ticks(given.wall, given.offset), first, settings)
-        check_missing(question.key, new, first, settings)
-        if method.missing != "zero":
-            new = new[: np.flatnonzero(~np.isnan(new[:, 0])).max(initial=-1) + 1]
-        recent = np.frombuffer(self.record.recent).reshape(-1, new.shape[1])
-        y, X = filled(np.concatenate([recent, new]), method.missing)
-        return y[len(recent) :], None if X is None else X[len(recent) :]
+            return recent
+        settings, method, grid = self.version.settings, self.version.settings.method, self.version.settings.method.grid
+        # Late values may fill the steps that the fit lacked, unless absent rows would turn those into zeros.
+        kept = len(recent) - (0 if method.missing == "zero" else self.record.lag)
+        first = self.record.end + (1 + kept - len(recent)) * grid.size
+        no_times = np.empty(0, np.int64)
+        rows = given.rows or Rows(question.key, no_times, no_times, recent[:0])
+        start, end = grid.rows.tick(given.first) if grid.rows else first, given.last if method.ends == "table" else None
+        start, new = to_steps(rows, settings, start, end, Counter(), recent)
+        at = kept + (start - first) // grid.size
+        new, at = new[max(kept - at, 0) :], max(at, kept)
+        values = np.full((max(len(recent), at + len(new) if len(new) else 0), recent.shape[1]), np.nan)
+        values[: len(recent)] = recent
+        np.copyto(values[at : at + len(new)], new, where=~np.isnan(new))
+        return values
 
     def _future(self, question: Question, end: int) -> Values:
+        """The steps to forecast, with their regressors and without a target."""
         settings, grid = self.version.settings, self.version.settings.method.grid
         X = np.full((question.horizon, len(settings.layout.regressors)), np.nan)
         if given := question.future:
+            if (days := grid.rows or grid).unit == "weekday":
+                is_open = np.isin(weeks_and_days(given.wall)[1], days.open_days)
+                given = Rows(given.key, given.wall[is_open], given.offset[is_open], given.values[is_open])
             untargeted = msgspec.structs.replace(settings, layout=msgspec.structs.replace(settings.layout, target=None))
-            found = on_grid(given, grid.ticks(given.wall, given.offset), end + grid.size, untargeted)[: len(X)]
-            X[: len(found)] = found
+            X, _ = on_grid(given, grid.ticks(given.wall, given.offset), end + grid.size, len(X), grid, untargeted)
         if (is_missing := np.isnan(X)).any():
             step, column = np.argwhere(is_missing)[0]
             (time,) = grid.labels(np.array([end + (step + 1) * grid.size]))
@@ -155,4 +233,15 @@ class Forecaster:
                 f"{settings.layout.regressors[column]!r} at {time}. "
                 "Give every step of the horizon in `future` (--future)."
             )
-        return X
+        return np.insert(X, 0, np.nan, axis=1)
+
+
+def _widened(limits: Limits | None, y: Values, X: Values | None, future: Values | None) -> Limits | None:
+    """With room for what has been observed since the fit, and for regressors that are larger than they have been."""
+    if limits is None:
+        return None
+    peak = np.fmax.reduce(np.abs(y), initial=limits.peak)
+    if X is not None and future is not None:
+        before, after = np.abs(X).max(axis=0), np.abs(future).max(axis=0)
+        peak *= np.max(after[before > 0] / before[before > 0], initial=1)
+    return Limits(float(peak), limits.length, limits.is_never_negative and not (y < 0).any())

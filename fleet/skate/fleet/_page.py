@@ -12,7 +12,7 @@ import numpy as np
 from skate._common.packages import require
 from skate.fleet._registry import Registry, Version
 from skate.fleet._settings import SEPARATOR
-from skate.fleet._status import Status, label
+from skate.fleet._status import Status, describe_filled, label
 
 
 def page(index: Registry, version: Version, status: Status) -> str:
@@ -23,13 +23,15 @@ def page(index: Registry, version: Version, status: Status) -> str:
         recent = np.frombuffer(record.recent)[:: 1 + len(method.regressors)]
         forecast = np.frombuffer(record.forecast).reshape(3, -1)
         ticks = record.end + np.arange(1 - len(recent), 1 + forecast.shape[1]) * method.grid.size
-        curves = {"recent": recent, "tested": np.frombuffer(record.tested)[-len(recent) :], "forecast": forecast}
+        tested = np.append(np.frombuffer(record.tested), [np.nan] * record.lag)
+        curves = {"recent": recent, "tested": tested[-len(recent) :], "forecast": forecast}
         lists = {name: curve.tolist() for name, curve in curves.items()}
         return series | lists | {"label": label(series), "times": method.grid.labels(ticks)}
 
     data = vars(status) | {
         "name": index.folder.name,
         "level": method.level,
+        "filled": describe_filled(status.filled),
         "target": version.settings.layout.target,
         "worst": list(map(plotted, status.worst)),
         "failures": list(map(plotted, status.failures)),

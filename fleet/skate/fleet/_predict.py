@@ -19,8 +19,8 @@ from skate.fleet._errors import DataError, FleetError
 from skate.fleet._forecasts import Answer, Forecaster, Question, rows_by_key
 from skate.fleet._reading import plain_errors
 from skate.fleet._registry import Entry, Registry, Version
-from skate.fleet._settings import OUTPUT_COLUMNS, SEPARATOR, Layout, Settings
-from skate.fleet._sources import as_in_table, open_table
+from skate.fleet._settings import OUTPUT_COLUMNS, SEPARATOR, Layout, Settings, normal_id
+from skate.fleet._sources import FileOptions, as_in_table, find_column, long_table, open_table
 
 _FEW = 100
 """So many models are run here, and more in tasks."""
@@ -33,9 +33,7 @@ class Reading:
 
     date_format: str | None
     decimal: str | None
-    encoding: str
-    delimiter: str | None
-    skip_rows: int
+    file: FileOptions
 
     def rows(self, given: Any, settings: Settings, has_target: bool) -> dict[str, rows.Rows]:
         check_choice("decimal", self.decimal, (None, ".", ","))
@@ -48,17 +46,16 @@ class Reading:
             own, target=own.target if has_target else None, date_format=self.date_format, decimal=self.decimal
         )
         with plain_errors():
-            if isinstance(given, pd.DataFrame):
+            if isinstance(given, pd.DataFrame):  # which needs no cluster
                 frame = given.reset_index() if any(given.index.names) else given
-                layout = as_in_table(wanted, [name for name in frame.columns if isinstance(name, str)])
-                return rows_by_key(pa.Table.from_pandas(frame[list(layout.columns)]), layout, settings)
-            source = open_table(given, self.encoding, self.delimiter, self.skip_rows)
-            layout = as_in_table(wanted, source.dataset.columns() or [])
-            blocks = source.dataset.select_columns(layout.columns).iter_batches(batch_size=None, batch_format="pyarrow")
-            if not (tables := list(blocks)):
+                if find_column(wanted.time, names := [name for name in frame.columns if isinstance(name, str)]):
+                    layout = as_in_table(wanted, names)
+                    return rows_by_key(pa.Table.from_pandas(frame[list(layout.columns)]), layout, settings)
+            dataset, layout = long_table(source := open_table(given, self.file), wanted)
+            if not (tables := list(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))):
                 return {}
             table = pa.concat_tables(tables, promote_options="permissive")
-            return rows_by_key(table, layout, settings, source.is_csv, source.usual_decimal)
+            return rows_by_key(table, layout, settings, source.usual_decimal)
 
 
 def key_of(given: Any, layout: Layout) -> str:
@@ -68,9 +65,8 @@ def key_of(given: Any, layout: Layout) -> str:
     parts = list(given) if isinstance(given, list | tuple) else [given]
     if len(parts) != len(layout.ids) or any(part is None or isinstance(part, Mapping | list | tuple) for part in parts):
         raise DataError(f"An id has one value for each of {list(layout.ids)}, unlike {given!r:.200}.")
-    return SEPARATOR.join(
-        str(part) if type(part) in (str, int) else pa.scalar(part).cast("string").as_py() for part in parts
-    )
+    texts = (str(part) if type(part) in (str, int) else pa.scalar(part).cast("string").as_py() for part in parts)
+    return SEPARATOR.join(map(normal_id, texts) if layout.normalises_ids else texts)
 
 
 def id_columns(keys: Iterable[str], settings: Settings) -> dict[str, pa.Array]:
@@ -83,14 +79,14 @@ def id_columns(keys: Iterable[str], settings: Settings) -> dict[str, pa.Array]:
 def predict(index: Registry, version: Version, entries: list[Entry], questions: list[Question]) -> pd.DataFrame:
     settings, horizon = version.settings, questions[0].horizon
     ends, values = np.empty(len(entries), np.int64), np.empty((3, len(entries), horizon))
+    names = np.empty(len(entries), object)
     for at, answer in _answers(index, version, entries, questions):
-        ends[at], values[:, at] = answer
+        ends[at], values[:, at], names[at] = answer
     grid, each = settings.method.grid, np.repeat(np.arange(len(entries)), horizon)
     ids = id_columns((entry.key for entry in entries), settings)
     frame = pa.table(ids).take(each).to_pandas()
     frame[settings.layout.time] = grid.times((ends[:, None] + np.arange(1, horizon + 1) * grid.size).ravel())
-    names = np.array([entry.model for entry in entries], object)[each]
-    return frame.assign(**dict(zip(OUTPUT_COLUMNS, [*values.reshape(3, -1), names], strict=True)))
+    return frame.assign(**dict(zip(OUTPUT_COLUMNS, [*values.reshape(3, -1), names[each]], strict=True)))
 
 
 def _answers(

@@ -9,6 +9,8 @@ from collections import Counter
 import rich.console
 import rich.progress
 
+from skate._common.text import printable
+
 _LOG_EVERY_S = 10.0
 
 
@@ -33,6 +35,10 @@ class Progress:
                 self._bar.update(self._task, completed=self._counts.total(), description=line, refresh=True)
             else:
                 print(line, file=sys.stderr, flush=True)
+
+    def say(self, sentence: str) -> None:
+        if self._is_wanted and sentence:
+            print(f"{printable(sentence)}.", file=sys.stderr)
 
     def finish(self, is_new: bool, version: int) -> None:
         self.close()

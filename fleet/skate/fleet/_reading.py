@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +19,13 @@ import pyarrow.compute as pc
 from skate import data
 from skate.exceptions import RayTaskError
 from skate.fleet import _rows as rows
+from skate.fleet._calendar import Spacing, check_far_times, distances, find_end, find_grid, thinned
+from skate.fleet._dates import STEPS
 from skate.fleet._errors import DataError
-from skate.fleet._grid import Grid, Spacing, find_grid
-from skate.fleet._series import Series, to_series
+from skate.fleet._grid import Grid, Moment, latest, months
+from skate.fleet._series import Series, check_gaps, to_series
 from skate.fleet._settings import OUTPUT_COLUMNS, Layout, Settings
-from skate.fleet._sources import Source, as_in_table
+from skate.fleet._sources import Source, long_table
 
 _BUCKETS = 32
 _ROWS_IN_A_BUCKET = 500_000
@@ -32,18 +36,27 @@ class Table:
     layout: Layout
     id_types: tuple[str, ...]
     grid: Grid
+    end: Moment | None
+    is_dated: bool
+    """Whether its times are dates or years, and so mean the same in every series."""
     buckets: data.Dataset
     """Each row holds an ordered table of whole series, and its spacing."""
 
-    def series(self, settings: Settings) -> tuple[int, Iterator[Series]]:
+    def series(self, settings: Settings) -> tuple[Counter[str], Iterator[Series]]:
+        """How many series, steps and gaps of each kind there are, and the series."""
+        end = self.end if settings.method.ends == "table" else None
+
         def regular(batch: pa.Table) -> pa.Table:
-            tables = (pickle.loads(content.as_buffer()) for content in batch["table"])
-            made = [to_series(one, settings) for table in tables for one in rows.by_series(table)]
-            return pa.table(dict(zip(Series._fields, map(list, zip(*made, strict=True)), strict=True)))
+            tables, counts = (pickle.loads(content.as_buffer()) for content in batch["table"]), Counter[str]()
+            made = [to_series(one, settings, end, counts) for table in tables for one in rows.by_series(table)]
+            columns = dict(zip(Series._fields, map(list, zip(*made, strict=True)), strict=True))
+            return pa.table(columns | {"counts": [pickle.dumps(counts), *[None] * (len(made) - 1)]})
 
         with plain_errors():
             kept = self.buckets.map_batches(regular, batch_format="pyarrow", batch_size=1).materialize()
-        return kept.count(), (Series(**row) for row in kept.iter_rows())
+        counts = sum(_gathered(kept, "counts"), Counter[str]())
+        check_gaps(counts, settings)
+        return counts, (Series(row["key"], row["start"], row["content"]) for row in kept.iter_rows())
 
 
 @contextlib.contextmanager
@@ -61,29 +74,27 @@ def plain_errors() -> Iterator[None]:
         raise DataError(str(error)) from None
 
 
-def read_table(source: Source, wanted: Layout, freq: str | int | None) -> Table:
+def read_table(source: Source, wanted: Layout, freq: str | int | None, duplicates: str) -> Table:
     with plain_errors():
-        if not (columns := source.dataset.columns()):
-            raise DataError("The table is empty.")
-        layout = as_in_table(wanted, columns)
+        dataset, layout = long_table(source, wanted)
         if taken := {*layout.ids, layout.time} & {*OUTPUT_COLUMNS}:
             raise DataError(f"Rename the column {taken.pop()!r}, since forecasts have a column of that name.")
-        tidy = functools.partial(rows.tidy, layout=layout, trims_ids=source.is_csv)
-        blocks = _each(source.dataset.select_columns(layout.columns), tidy).materialize()
+        tidy = functools.partial(rows.tidy, layout=layout)
+        blocks = _each(dataset, tidy).materialize()
         if not blocks.count():
             raise DataError("The table has a header, but no rows.")
         surveys = _gathered(_each(blocks, lambda table: _pickled(survey=rows.survey(table, layout))), "survey")
         settled = rows.settle(layout, surveys, source.usual_decimal)
-        are_dates = rows.has_dates(settled, surveys[0].time_type)
+        are_dates = settled.date_format != STEPS
         count = max(min(_BUCKETS, blocks.count() // 10_000 + 1), blocks.count() // _ROWS_IN_A_BUCKET)
         parsed = _each(blocks, lambda table: _bucketed(rows.parse(table, settled), count))
         buckets = parsed.groupby("bucket").map_groups(_ordered, fn_args=[are_dates], batch_format="pyarrow")
         buckets = buckets.materialize()
-        spacing, *others = _gathered(buckets, "spacing")
-        for other in others:
-            spacing.add(other)
-        grid = find_grid(spacing, freq, are_dates, getattr(surveys[0].time_type, "tz", None))
-    return Table(settled, surveys[0].id_types, grid, buckets)
+        spacing = functools.reduce(operator.add, _gathered(buckets, "spacing"))
+        check_far_times(spacing, settled)
+        grid = find_grid(spacing, freq, getattr(surveys[0].time_type, "tz", None), duplicates != "error")
+    is_dated = are_dates or bool(spacing.times[0] >= 1800 and spacing.times[-1] <= 2200)
+    return Table(settled, surveys[0].id_types, grid, find_end(spacing, grid, duplicates == "sum"), is_dated, buckets)
 
 
 def _each(dataset: data.Dataset, function: Callable[[pa.Table], pa.Table]) -> data.Dataset:
@@ -95,7 +106,8 @@ def _pickled(**values: object) -> pa.Table:
 
 
 def _gathered(dataset: data.Dataset, column: str) -> list[Any]:
-    return [pickle.loads(row[column]) for row in dataset.select_columns(column).iter_rows()]
+    blocks = dataset.select_columns(column).iter_batches(batch_size=None, batch_format="pyarrow")
+    return [pickle.loads(content) for block in blocks for content in block[column].drop_null().to_pylist()]
 
 
 def _bucketed(parsed: pa.Table, count: int) -> pa.Table:
@@ -107,7 +119,18 @@ def _bucketed(parsed: pa.Table, count: int) -> pa.Table:
 
 def _ordered(bucket: pa.Table, are_dates: bool) -> pa.Table:
     table = rows.ordered(bucket.drop_columns("bucket"))
-    offset = table["offset"].fill_null(0).to_numpy()
-    spacing = Spacing.of(table["wall"].to_numpy(), offset, rows.starts(table), are_dates)
-    spacing.has_offsets = table["offset"].null_count < len(table)
+    wall, offset, starts = table["wall"].to_numpy(), table["offset"].fill_null(0).to_numpy(), rows.starts(table)
+    on_the_wall, known = distances(wall, starts), np.flatnonzero(table.columns[3].is_valid().to_numpy())
+    first, last = ((int(wall[at]), table["key"][int(at)].as_py()) for at in (wall.argmin(), wall.argmax()))
+    spacing = Spacing(
+        are_dates,
+        wall=on_the_wall,
+        utc=distances(wall - offset, starts) if offset.any() else on_the_wall,
+        months=distances(months(wall), starts) if are_dates else Counter(),
+        times=thinned(wall, are_dates),
+        has_offsets=table["offset"].null_count < len(table),
+        first_row=first,
+        last_row=last,
+        ends=[latest(wall[known], offset[known])] if len(known) else [],
+    )
     return _pickled(table=table, spacing=spacing)

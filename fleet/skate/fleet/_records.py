@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import io
 import json
+import pickle
 import sys
 import types
 from collections.abc import Iterable, Mapping
@@ -19,11 +20,20 @@ from skate import cloudpickle
 _DISTRIBUTIONS = {"sklearn": "scikit-learn"}
 
 
+class Limits(msgspec.Struct, frozen=True):
+    """What a series' past says about any forecast of it."""
+
+    peak: float
+    """The greatest size of a value."""
+    length: int
+    is_never_negative: bool
+
+
 class Record(msgspec.Struct, frozen=True):
     """Arrays are doubles."""
 
     end: int
-    """The tick of the last step."""
+    """The tick of the last step before the forecast."""
     recent: bytes
     """The last steps, as in `Series.content`."""
     tested: bytes
@@ -33,6 +43,12 @@ class Record(msgspec.Struct, frozen=True):
     forecast: bytes
     """Forecasts, lower bounds and upper bounds at the fleet's horizon and level. Empty where regressors are needed."""
     model: bytes
+    lag: int = 0
+    """The last steps that have no value, which the model has not seen and has to forecast too."""
+    limits: Limits | None = None
+    """Format 1 has none."""
+    trial: bytes = b""
+    """Where regressors are needed, what `forecast` would be with stand-ins for them."""
 
 
 class Outcome(NamedTuple):
@@ -40,11 +56,13 @@ class Outcome(NamedTuple):
 
     key: str
     state: str
-    """One of "fitted", "short" and "failed". The last two have the baseline."""
+    """One of "fitted", "short", "inactive", "exploded" and "failed"."""
     model: str
     error: str | None
     mae: float | None
     baseline_mae: float | None
+    rmsse: float | None
+    baseline_rmsse: float | None
     libraries: str
     record: bytes
 
@@ -69,6 +87,20 @@ def pickled(model: object) -> tuple[bytes, str]:
     pickler.packages = {"python"}
     pickler.dump(model)
     return file.getvalue(), _versions(frozenset(pickler.packages - {"skate", "cloudpickle"}))
+
+
+class _SeparatingUnpickler(pickle.Unpickler):
+    """cloudpickle loads a script's class into the live one that it came from, so versions would share their code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_make_skeleton_class":
+            return lambda kind, title, bases, options, _, *rest: found(kind, title, bases, options, None, *rest)
+        return found
+
+
+def unpickled(content: bytes) -> Any:
+    return _SeparatingUnpickler(io.BytesIO(content)).load()
 
 
 @functools.cache

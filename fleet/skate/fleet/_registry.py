@@ -22,7 +22,7 @@ from skate.fleet import _records as records
 from skate.fleet._errors import FleetError, UnknownSeriesError
 from skate.fleet._settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 APPLICATION_ID = int.from_bytes(b"SkFl", "big")
 INDEX, PACKS = "index.sqlite", "packs"
 SCHEMA = f"""
@@ -31,7 +31,8 @@ PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE fits (
     id INTEGER PRIMARY KEY AUTOINCREMENT, digest BLOB NOT NULL,
     state TEXT NOT NULL, model TEXT NOT NULL, error TEXT, mae REAL, baseline_mae REAL, libraries TEXT NOT NULL,
-    pack INTEGER NOT NULL, start INTEGER NOT NULL, size INTEGER NOT NULL, crc INTEGER NOT NULL
+    pack INTEGER NOT NULL, start INTEGER NOT NULL, size INTEGER NOT NULL, crc INTEGER NOT NULL,
+    rmsse REAL, baseline_rmsse REAL
 );
 CREATE INDEX fits_by_digest ON fits (digest);
 CREATE TABLE versions (
@@ -42,6 +43,14 @@ CREATE TABLE members (version INTEGER, key TEXT, fit INTEGER NOT NULL, PRIMARY K
 CREATE TABLE current (version INTEGER);
 INSERT INTO current VALUES (NULL);
 """
+_UPGRADE = """
+BEGIN;
+ALTER TABLE fits ADD rmsse REAL;
+ALTER TABLE fits ADD baseline_rmsse REAL;
+PRAGMA user_version = 2;
+COMMIT;
+"""
+_AS_IF_UPGRADED = "CREATE TEMP VIEW fits AS SELECT *, NULL AS rmsse, NULL AS baseline_rmsse FROM main.fits"
 MEMBERS = "members JOIN fits ON fits.id = fit WHERE version = ?"
 _ENTRY = "key, model, pack, start, size, crc"
 
@@ -71,7 +80,7 @@ def pack_path(folder: Path, number: int) -> Path:
 
 
 @contextlib.contextmanager
-def opened(folder: Path) -> Iterator[Registry]:
+def opened(folder: Path, upgrades: bool = False) -> Iterator[Registry]:
     """For one thread. The journal is SQLite's plain one, which works in a folder that is read-only or on a network."""
     if not (index := folder / INDEX).is_file():
         raise FleetError(f"{folder} holds no fleet. Make one with `skate fleet fit`.")
@@ -82,6 +91,8 @@ def opened(folder: Path) -> Iterator[Registry]:
                 raise FleetError(f"{index} is not a fleet's index. Choose another folder.")
             if version > FORMAT_VERSION:
                 raise FleetError(f"{folder} has format {version}, and this Skate reads {FORMAT_VERSION}. Upgrade it.")
+            if version == 1:
+                database.executescript(_UPGRADE if upgrades else _AS_IF_UPGRADED)
             yield Registry(folder, database)
     except sqlite3.DatabaseError as error:
         raise FleetError(f"Cannot use {index}: {error}.") from error

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import json
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,18 +16,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from skate.fleet import _cells as cells
-from skate.fleet._errors import DataError
+from skate.data import spreadsheets
+from skate.fleet import _dates as dates
+from skate.fleet._errors import DataError, option
 from skate.fleet._grid import Times
-from skate.fleet._settings import SEPARATOR, Layout
+from skate.fleet._settings import SEPARATOR, Layout, normal_id
 from skate.fleet.models import Values
 
 
 class Survey(NamedTuple):
     """What one block shows of how its table is written."""
 
-    dates: cells.Verdict
-    numbers: cells.Verdict
+    times: dates.Evidence
+    numbers: spreadsheets.NumberStyle
     id_types: tuple[str, ...]
     time_type: Any
 
@@ -39,18 +43,28 @@ class Rows(NamedTuple):
     """A column for each of the layout's numbers."""
 
 
-def tidy(table: pa.Table, layout: Layout, trims_ids: bool) -> pa.Table:
+def is_text(column: Any) -> bool:
+    return bool(types.is_string(column.type))
+
+
+def tidy(table: pa.Table, layout: Layout) -> pa.Table:
     """The layout's columns in plain types, with null for empty text, and without blank rows."""
     columns = {}
     for name in layout.columns:
         column = table[name]
         if types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        is_pattern = name == layout.time and layout.date_format and types.is_integer(column.type)
-        if is_pattern or str(column.type) in ("large_string", "string_view", "null"):
+        if name == layout.time and (period := _period_of(table.field(name))):
+            column = _first_days(column, period)
+        elif str(column.type) in ("large_string", "string_view", "null"):
             column = column.cast(pa.string())
-        if cells.is_text(column):
-            column = pc.utf8_trim_whitespace(column) if trims_ids or name not in layout.ids else column
+        if is_text(column):
+            if name not in layout.ids:
+                column = pc.utf8_trim_whitespace(column)
+            elif layout.normalises_ids:
+                distinct = pc.unique(column)
+                normal = pa.array([text and normal_id(text) for text in distinct.to_pylist()], pa.string())
+                column = column if normal.equals(distinct) else normal.take(pc.index_in(column, distinct))
             column = pc.if_else(pc.equal(column, ""), None, column)
         elif types.is_floating(column.type):
             column = pc.if_else(pc.is_nan(column), None, column)
@@ -65,11 +79,29 @@ def tidy(table: pa.Table, layout: Layout, trims_ids: bool) -> pa.Table:
     return table
 
 
+def _period_of(field: pa.Field) -> str | None:
+    """The frequency of a column of pandas' periods. Arrow knows their type only where pandas has met one."""
+    if getattr(field.type, "extension_name", None) == "pandas.period":
+        return str(field.type.freq)
+    facts = field.metadata or {}
+    is_period = facts.get(b"ARROW:extension:name") == b"pandas.period"
+    return json.loads(facts[b"ARROW:extension:metadata"])["freq"] if is_period else None
+
+
+def _first_days(column: Any, freq: str) -> Any:
+    ordinals = column.cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
+    return pa.chunked_array([pa.array(pd.PeriodIndex.from_ordinals(ordinals, freq=freq).to_timestamp())])
+
+
 def survey(table: pa.Table, layout: Layout) -> Survey:
     times = table[layout.time]
+    is_written = is_text(times) or types.is_integer(times.type) or types.is_floating(times.type)
+    if not (is_written or types.is_timestamp(times.type) or types.is_date(times.type)):
+        raise DataError(f"The time column {layout.time!r} holds {times.type}, and not dates or whole numbers.")
+    styles = (spreadsheets.NumberStyle.of(name, table[name]) for name in layout.numbers if is_text(table[name]))
     return Survey(
-        cells.try_dates(times, layout.date_format) if cells.is_text(times) else {},
-        cells.merge(cells.try_numbers(name, table[name]) for name in layout.numbers if cells.is_text(table[name])),
+        dates.try_forms(times, layout.date_format) if is_written else dates.merge([]),
+        functools.reduce(operator.or_, styles, spreadsheets.NumberStyle()),
         tuple(str(table[name].type) for name in layout.ids),
         times.type,
     )
@@ -77,17 +109,13 @@ def survey(table: pa.Table, layout: Layout) -> Survey:
 
 def settle(layout: Layout, surveys: Iterable[Survey], usual_decimal: str | None) -> Layout:
     """The layout with the one way of writing dates and numbers that suits every block."""
-    dates, numbers, *_ = zip(*surveys, strict=True)
-    verdict = cells.merge(dates)
+    times, numbers, *_ = zip(*surveys, strict=True)
+    evidence, style = dates.merge(times), functools.reduce(operator.or_, numbers)
     return msgspec.structs.replace(
         layout,
-        date_format=cells.choose_date_format(layout.time, verdict) if verdict else None,
-        decimal=cells.choose_decimal(cells.merge(numbers), layout.decimal, usual_decimal),
+        date_format=dates.choose_form(layout.time, evidence) if evidence.obstacles else None,
+        decimal=style.decimal_mark(layout.decimal, usual_decimal, option=functools.partial(option, "decimal")),
     )
-
-
-def has_dates(layout: Layout, time_type: Any) -> bool:
-    return layout.date_format != cells.STEPS if layout.date_format else bool(types.is_temporal(time_type))
 
 
 def parse(table: pa.Table, layout: Layout) -> pa.Table:
@@ -107,7 +135,7 @@ def keys(table: pa.Table, layout: Layout) -> Any:
     texts = []
     for name in layout.ids:
         kind = table[name].type
-        if not (cells.is_text(table[name]) or types.is_primitive(kind)) or types.is_timestamp(kind):
+        if not (is_text(table[name]) or types.is_primitive(kind)) or types.is_timestamp(kind):
             raise DataError(f"The id column {name!r} holds {kind}. Make it text, or numbers.")
         texts.append(table[name].cast(pa.string()))
         if len(layout.ids) > 1 and pc.any(pc.match_substring(texts[-1], SEPARATOR)).as_py():
@@ -116,26 +144,19 @@ def keys(table: pa.Table, layout: Layout) -> Any:
 
 
 def _times(column: Any, layout: Layout) -> tuple[Times, Times | None]:
-    if cells.is_text(column):
-        assert layout.date_format
-        return cells.read_times(column, layout.date_format)
-    if types.is_timestamp(column.type) or types.is_date(column.type):
-        zone = getattr(column.type, "tz", None)
-        utc = column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).to_numpy()
-        if zone is None:
-            return utc, None
-        wall = pd.DatetimeIndex(utc.astype("datetime64[us]"), tz="UTC").tz_convert(zone).tz_localize(None).asi8
-        return wall, wall - utc
-    try:
-        return column.cast(pa.int64()).to_numpy(), None
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        kinds = f"holds {column.type}, and not dates or whole numbers"
-        raise DataError(f"The time column {layout.time!r} {kinds}. Convert it, as with to_timestamp().") from None
+    if layout.date_format:
+        return dates.read_times(column, layout.date_format)
+    zone = getattr(column.type, "tz", None)
+    utc = column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).to_numpy()
+    if zone is None:
+        return utc, None
+    wall = pd.DatetimeIndex(utc.astype("datetime64[us]"), tz="UTC").tz_convert(zone).tz_localize(None).asi8
+    return wall, wall - utc
 
 
 def _numbers(name: str, column: Any, layout: Layout) -> Any:
-    if cells.is_text(column):
-        column = cells.read_numbers(column, layout.decimal)
+    if is_text(column):
+        column = spreadsheets.read_numbers(column, layout.decimal)
     elif types.is_temporal(column.type) or not (types.is_primitive(column.type) or types.is_decimal(column.type)):
         raise DataError(f"The column {name!r} holds {column.type}, and not numbers.")
     numbers = column.cast(pa.float64(), safe=False)

@@ -6,24 +6,43 @@ import copy
 import math
 import traceback
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from skate.fleet import _outputs as outputs
 from skate.fleet import _records as records
 from skate.fleet._candidates import Candidate
-from skate.fleet._records import Outcome, Record
-from skate.fleet._series import Series, filled
+from skate.fleet._records import Limits, Outcome, Record
+from skate.fleet._series import Series, filled, known_length
 from skate.fleet._settings import Method
-from skate.fleet.models import Model, SeasonalNaive, Values, normal_interval, seasons_ahead
+from skate.fleet.models import Model, Naive, SeasonalNaive, StatsForecast, Values, _Ridge, seasons_ahead
 
 _LEAST_RECENT, _MOST_RECENT = 48, 1000
+_BASELINES = (Naive, SeasonalNaive)
 
 
 class Backtest(NamedTuple):
     mae: float | None = None
+    rmsse: float | None = None
+    """The root mean squared error, over that of forecasting each of the series' values by the one before."""
     spread: float | None = None
     latest: bytes = b""
+
+
+class _History:
+    """A series, and what all of its fits and backtests share."""
+
+    def __init__(self, series: Series, method: Method) -> None:
+        self.series, self.method = series, method
+        self.whole = series.values(len(method.regressors))
+        self.values = self.whole[: known_length(self.whole) or None]
+        """Without the steps between its last value and the table's end."""
+        self.lag = len(self.whole) - len(self.values)
+        self.known = (y := self.values[:, 0])[~np.isnan(y)]
+        self.limits = Limits(float(np.abs(self.known).max(initial=0)), len(y), bool((self.known >= 0).all()))
+        changes = np.diff(self.known)
+        self.scale = math.sqrt(changes @ changes / max(len(changes), 1)) or 1.0
 
 
 def origins(length: int, method: Method) -> list[int]:
@@ -34,97 +53,114 @@ def origins(length: int, method: Method) -> list[int]:
 
 
 def fit_series(series: Series, candidates: Sequence[Candidate], method: Method) -> Outcome:
-    values = series.values(len(method.regressors))
-    known = len(values) if method.missing == "zero" else np.count_nonzero(~np.isnan(values[:, 0]))
-    if known < method.min_length:
+    history = _History(series, method)
+    if inactive := _if_inactive(history):
+        return inactive
+    if (known := len(history.known)) < method.min_length:
         return with_baseline(series, method, "short", f"It has {known} values, and min_length is {method.min_length}.")
-    errors, tested = [], []
+    failures, tested = [], []
     for candidate in candidates:
         try:
-            tested.append((_backtest(candidate.model, values, method), candidate))
+            tested.append((_backtest(candidate.model, history), candidate))
         except (Exception, SystemExit) as error:
-            errors.append(_describe(candidate, error))
-    for test, candidate in sorted(tested, key=lambda pair: pair[0].mae or 0):
+            failures.append((candidate, error))
+    for test, candidate in sorted(tested, key=lambda pair: pair[0].rmsse or 0):
         try:
-            return _outcome(series, candidate, test, method, "fitted", "\n".join(errors) or None)
+            shortness = _shortness(candidate.model, history)
+            notes = "\n".join([*shortness, *(_describe(*failure) for failure in failures)])
+            return _outcome(history, candidate, test, "short" if shortness else "fitted", notes or None)
         except (Exception, SystemExit) as error:
-            errors.append(_describe(candidate, error))
-    return with_baseline(series, method, "failed", "\n".join(errors))
+            failures.append((candidate, error))
+    has_exploded = any(isinstance(error, outputs.ExplosionError) for _, error in failures)
+    notes = "\n".join(_describe(*failure) for failure in failures)
+    return with_baseline(series, method, "exploded" if has_exploded else "failed", notes)
 
 
 def with_baseline(series: Series, method: Method, state: str, error: str) -> Outcome:
-    baseline = Candidate(SeasonalNaive(method.season), name=method.baseline)
-    test = _backtest(baseline.model, series.values(len(method.regressors)), method)
-    return _outcome(series, baseline, test, method, state, error)
+    history, baseline = _History(series, method), Candidate(SeasonalNaive(method.season), name=method.baseline)
+    return _outcome(history, baseline, _backtest(baseline.model, history), state, error)
+
+
+def _if_inactive(history: _History) -> Outcome | None:
+    """A series has stopped if it has had no value for long, or only zeros for twice as long as it ever had before."""
+    known, idle = history.known, 0
+    if history.limits.is_never_negative and len(known) and not known[-1]:
+        sales = np.append(-1, np.flatnonzero(known))
+        if (idle := len(known) - 1 - sales[-1]) <= 2 * np.diff(sales).max(initial=0):
+            idle = 0
+    if idle > history.method.patience:
+        level, note = 0.0, f"Its last {idle:,} values are 0."
+    elif history.lag > history.method.patience:
+        level, note = np.nan, f"It has no value at the last {history.lag:,} steps."
+    else:
+        return None
+    model = Naive().fit(np.array([level]))
+    history.lag = 0
+    return _stored(history, model, "naive", Backtest(spread=0.0), Backtest(), "inactive", note)
+
+
+def _shortness(model: Model, history: _History) -> list[str]:
+    """A sentence, if the series is too short for this model to have learnt its season."""
+    season, length = history.method.season, len(history.values)
+    needed = season * (2 if isinstance(model, StatsForecast | _Ridge) else 1)
+    if season == 1 or length >= needed:
+        return []
+    return [f"It has {length} steps, and it takes {needed} to learn a season of {season}."]
 
 
 def _describe(candidate: Candidate, error: BaseException) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if last.filename == __file__ else f" (in {last.name}, line {last.lineno})"
+    place = "" if last.filename == outputs.__file__ else f" (in {last.name}, line {last.lineno})"
     text = f"{candidate.name}: {type(error).__name__}: {error!s:.500}{place}"
     return text.encode(errors="replace").decode()
 
 
-def _fitted(template: Model, values: Values, method: Method) -> Model:
+def _fitted(template: Model, values: Values) -> Model:
     model = copy.deepcopy(template)
-    model.fit(*filled(values, method.missing))
+    model.fit(*filled(values))
     return model
 
 
-def _backtest(template: Model, values: Values, method: Method) -> Backtest:
-    errors, forecast = [], np.empty(0)
+def _backtest(template: Model, history: _History) -> Backtest:
+    values, method, errors, forecast = history.values, history.method, [], np.empty(0)
     for origin in origins(len(values), method):
-        actual, X = filled(values[: origin + method.horizon], method.missing)
-        actual = (actual if method.missing == "zero" else values[: len(actual), 0])[origin:]
-        forecast = predicted(_fitted(template, values[:origin], method), len(actual), X if X is None else X[origin:])
+        actual = values[origin : origin + method.horizon, 0]
+        X = filled(values[: origin + method.horizon])[1] if method.regressors else None
+        model = _fitted(template, values[:origin])
+        forecast = outputs.predicted(model, len(actual), X if X is None else X[origin:], history.limits)
         errors.append(np.stack([actual - forecast, seasons_ahead(len(actual), method.season)]))
     if not errors:
         return Backtest()
     joined = np.concatenate(errors, axis=1)
-    error, variance = joined[:, ~np.isnan(joined[0])]  # which is never empty, since a series ends with a value
-    return Backtest(float(np.abs(error).mean()), float(np.sqrt(np.mean(error**2 / variance))), forecast.tobytes())
+    error, variance = joined[:, ~np.isnan(joined[0])]  # which is never empty, since the values end with a known one
+    rmsse, spread = math.sqrt(np.mean(error**2)) / history.scale, math.sqrt(np.mean(error**2 / variance))
+    return Backtest(float(np.abs(error).mean()), rmsse, spread, forecast.tobytes())
 
 
-def _outcome(
-    series: Series, candidate: Candidate, test: Backtest, method: Method, state: str, error: str | None
+def _outcome(history: _History, candidate: Candidate, test: Backtest, state: str, error: str | None) -> Outcome:
+    model, baseline = _fitted(candidate.model, history.values), SeasonalNaive(history.method.season)
+    if test.spread is None:
+        test = test._replace(spread=baseline.fit(filled(history.values)[0]).spread)
+    return _stored(history, model, candidate.name, test, _backtest(baseline, history), state, error)
+
+
+def _stored(
+    history: _History, model: Model, name: str, test: Backtest, baseline: Backtest, state: str, error: str | None
 ) -> Outcome:
-    values = series.values(len(method.regressors))
-    model, baseline = _fitted(candidate.model, values, method), SeasonalNaive(method.season)
-    spread = baseline.fit(filled(values, method.missing)[0]).spread if test.spread is None else test.spread
+    series, method, lag, spread = history.series, history.method, history.lag, test.spread or 0.0
     content, libraries = records.pickled(model)
-    record = Record(
-        end=series.start + (len(values) - 1) * method.grid.size,
-        recent=values[-min(max(_LEAST_RECENT, 4 * method.horizon, 3 * method.season), _MOST_RECENT) :].tobytes(),
-        tested=test.latest,
-        spread=spread,
-        forecast=b""
-        if method.regressors
-        else with_interval(model, method.horizon, None, method.level, spread, method.season).tobytes(),
-        model=content,
-    )
-    baseline_mae = _backtest(baseline, values, method).mae
-    return Outcome(series.key, state, candidate.name, error, test.mae, baseline_mae, libraries, records.encode(record))
+    recent = history.whole[-lag - min(max(_LEAST_RECENT, 4 * method.horizon, 3 * method.season), _MOST_RECENT) :]
+    X = trial_regressors(recent, lag + method.horizon) if method.regressors and type(model) not in _BASELINES else None
+    values = outputs.with_interval(model, lag + method.horizon, X, method.level, spread, method.season, history.limits)
+    forecast, end = values[:, lag:].tobytes(), series.start + (len(history.whole) - 1) * method.grid.size
+    stored, trial = (forecast, b"") if X is None else (b"", forecast)
+    record = Record(end, recent.tobytes(), test.latest, spread, stored, content, lag, history.limits, trial)
+    scores = test.mae, baseline.mae, test.rmsse, baseline.rmsse
+    return Outcome(series.key, state, name, error, *scores, libraries, records.encode(record))
 
 
-def predicted(model: Model, horizon: int, X: Values | None) -> Values:
-    forecast = _checked("predict", model.predict(horizon, X if X is None else X.copy()), horizon)
-    # Only the baseline of a series without any value may say that it does not know.
-    if not np.isfinite(forecast).all() and not isinstance(model, SeasonalNaive):
-        raise ValueError("predict() returned NaN or infinity.")
-    return forecast
-
-
-def with_interval(model: Model, horizon: int, X: Values | None, level: float, spread: float, season: int) -> Values:
-    """Three rows: the forecast, and its lower and upper bounds."""
-    forecast, own = predicted(model, horizon, X), getattr(model, "interval", None)
-    if own and (bounds := own(horizon, X, level)) is not None:
-        lower, upper = (_checked("interval", bound, horizon) for bound in bounds)
-        if np.isfinite(lower + upper).all():
-            return np.stack([forecast, lower, upper])
-    return np.stack([forecast, *normal_interval(forecast, spread, season, level)])
-
-
-def _checked(method: str, given: Any, horizon: int) -> Values:
-    if (values := np.asarray(given, np.float64)).size != horizon:
-        raise ValueError(f"{method}() returned the shape {values.shape}, where {horizon} values were asked for.")
-    return values.reshape(horizon)
+def trial_regressors(recent: Values, horizon: int) -> Values:
+    """Stand-ins for the future's, to try a model with: those of its latest steps."""
+    X = filled(recent)[1]
+    assert X is not None
+    return np.resize(X[-horizon:], (horizon, X.shape[1]))

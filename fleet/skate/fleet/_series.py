@@ -1,18 +1,23 @@
-"""Puts a series' rows on its grid, and says what stands in for those that are missing."""
+"""Puts a series' rows on the table's calendar, and says what stands in for those that are missing."""
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skate.fleet._errors import DataError, option
-from skate.fleet._grid import Times
+from skate.fleet._grid import Grid, Moment, Times
 from skate.fleet._rows import Rows
 from skate.fleet._settings import Settings
 from skate.fleet.models import Values
 
 MAX_STEPS = 10_000_000
+_FEW_GAPS, _FEW_GAPS_SHARE = 3, 0.1
+
+Mask = NDArray[np.bool_]
 
 
 class Series(NamedTuple):
@@ -20,84 +25,201 @@ class Series(NamedTuple):
     start: int
     """The tick of its first step."""
     content: bytes
-    """For each step, the target and then the regressors as doubles. NaN is missing."""
+    """For each step, the target and then the regressors as doubles. NaN is unknown."""
 
     def values(self, regressors: int) -> Values:
         return np.frombuffer(self.content).reshape(-1, 1 + regressors)
 
 
-def to_series(rows: Rows, settings: Settings) -> Series:
-    """Unless missing values are zeros, it runs from the first known one to the last."""
-    method = settings.method
-    ticks = method.grid.ticks(rows.wall, rows.offset)
-    start = int(ticks.min())
-    values = on_grid(rows, ticks, start, settings)
-    check_missing(rows.key, values, start, settings)
-    if method.missing != "zero" and np.isnan(values[[0, -1], 0]).any():
-        known = np.flatnonzero(~np.isnan(values[:, 0])).tolist() or [len(values) - 1]
-        start, values = start + known[0] * method.grid.size, values[known[0] : known[-1] + 1]
+def to_series(rows: Rows, settings: Settings, end: Moment | None, counts: Counter[str]) -> Series:
+    """It runs from its first value to the table's `end` or, without one, to its last value."""
+    start, values = to_steps(rows, settings, None, end, counts)
+    size = settings.method.grid.size
+    if not len(values) or np.isnan(values[0, 0]):
+        first = int(np.flatnonzero(~np.isnan(values[:, 0])).min(initial=len(values) - 1))
+        start, values = start + first * size, values[first:] if len(values) else np.full((1, values.shape[1]), np.nan)
+    counts["series"] += 1
+    counts["stopped"] += 0 < (seen := known_length(values)) < len(values) - settings.method.patience
+    counts["late"] += len(values) - seen if seen else 0
     return Series(rows.key, start, values.tobytes())
 
 
-def on_grid(rows: Rows, ticks: Times, start: int, settings: Settings) -> Values:
-    """A row for each step from the tick `start` on. Earlier rows are left out."""
-    grid, duplicates = settings.method.grid, settings.method.duplicates
+def known_length(values: Values) -> int:
+    """The steps up to the last that has a value."""
+    if len(values) and not np.isnan(values[-1, 0]):
+        return len(values)
+    return int(np.flatnonzero(~np.isnan(values[:, 0])).max(initial=-1)) + 1
+
+
+def to_steps(
+    rows: Rows,
+    settings: Settings,
+    start: int | None,
+    end: Moment | None,
+    counts: Counter[str],
+    earlier: Values | None = None,
+) -> tuple[int, Values]:
+    """The tick of the first step, and a row for each step. What is filled in or left out is added to `counts`.
+
+    `start` is a tick of the grid that the rows are on, by default the first row's. `earlier` has the series' steps
+    before that, if it has any.
+    """
+    method = settings.method
+    grid = method.grid.rows or method.grid
+    ticks = grid.ticks(rows.wall, rows.offset)
+    start = int(ticks.min()) if start is None else start
+    last = grid.tick(end) if end else int(ticks[~np.isnan(rows.values[:, 0])].max(initial=start - grid.size))
+    if (length := (last - start) // grid.size + 1) <= 0:
+        start += length * grid.size
+    values, is_absent = on_grid(rows, ticks, start, max(length, 0), grid, settings)
+    counts["steps"] += len(values)
+    if (is_unknown := np.isnan(values)).any():
+        if method.missing == "error":
+            raise DataError(
+                f"{_at(rows.key, start + is_unknown.any(axis=1).argmax() * grid.size, grid, settings)} lacks a value. "
+                f"Fill it in, or fit with {option('missing', 'interpolate')} or {option('missing', 'zero')}."
+            )
+        if method.missing == "zero":
+            values = _with_zeros(values, is_absent, earlier)
+            counts["zeros"] += int(is_absent.sum())
+        _count_gaps(rows.key, values, is_absent, settings, counts)
+    if not method.grid.rows:
+        return start, values
+    around = start + np.arange(-1, len(values) + 1) * grid.size
+    offsets = np.append(rows.offset, end.offset if end else rows.offset[-1])[np.searchsorted(ticks, around)]
+    periods = method.grid.ticks(grid.starts(around) + offsets * grid.follows_utc, offsets)
+    return _merged(values, periods, settings, counts)
+
+
+def on_grid(rows: Rows, ticks: Times, start: int, length: int, grid: Grid, settings: Settings) -> tuple[Values, Mask]:
+    """The values at `length` steps from the tick `start` on, and which of those steps have no row."""
     steps, beyond = np.divmod(ticks - start, grid.size)
     if not grid.rounds and beyond.any():
         raise DataError(
-            f"{_at(rows.key, ticks[beyond.argmax()], settings)} is not a whole number of steps of {grid} from the "
-            f"others. Correct it, or give the step when you fit, as in {option('freq', str(grid))}: a row between two "
+            f"{_at(rows.key, ticks[beyond.argmax()], grid, settings)} is not a whole number of steps of {grid} from "
+            f"the others. Correct it, or fit with the step, such as D, W or M, in {option('freq')}: a row between two "
             "steps then belongs to the earlier one."
         )
-    if np.array_equal(steps, np.arange(len(steps))):
-        return rows.values
-    steps, values = steps[steps >= 0], rows.values[steps >= 0]
-    if (length := int(steps.max(initial=-1)) + 1) > MAX_STEPS:
+    if length > MAX_STEPS:
         raise DataError(
-            f"{_at(rows.key, ticks.max(), settings)} is {length:,} steps of {grid} from the first, and the most is "
-            f"{MAX_STEPS:,}. Look for a mistyped date, or give a longer step with {option('freq')}."
+            f"{_at(rows.key, start + (length - 1) * grid.size, grid, settings)} is {length:,} steps of {grid} from the "
+            f"first, and the most is {MAX_STEPS:,}. Look for a mistyped date, or give a longer step with "
+            f"{option('freq')}."
         )
-    if duplicates == "error" and (repeats := np.bincount(steps, minlength=1)).max() > 1:
+    if np.array_equal(steps, np.arange(length)):
+        return rows.values, np.zeros(length, bool)
+    is_inside, duplicates = (steps >= 0) & (steps < length), settings.method.duplicates
+    repeats = np.bincount(steps[is_inside], minlength=length)
+    if duplicates == "error" and repeats.max(initial=0) > 1:
         raise DataError(
-            f"{_at(rows.key, start + repeats.argmax() * grid.size, settings)} has {repeats.max()} rows. If another "
-            f"column tells them apart, add it to the ids. To merge them, fit with {option('duplicates', 'sum')} or "
-            f"{option('duplicates', 'mean')}."
+            f"{_at(rows.key, start + repeats.argmax() * grid.size, grid, settings)} has {repeats.max()} rows. If "
+            f"another column tells them apart, add it to the ids. To merge them, fit with "
+            f"{option('duplicates', 'sum')} or {option('duplicates', 'mean')}."
         )
-    is_known = ~np.isnan(values)
-    totals, counts = np.zeros((2, length, values.shape[1]))
-    np.add.at(totals, steps, np.where(is_known, values, 0))
-    np.add.at(counts, steps, is_known)
+    totals, known = _totals(rows.values[is_inside], steps[is_inside], length)
     if duplicates == "sum" and settings.layout.target is not None:
-        counts[:, 0] = counts[:, 0] > 0  # regressors, such as prices, are still averaged
+        known[:, 0] = known[:, 0] > 0  # regressors, such as prices, are still averaged
     with np.errstate(invalid="ignore"):
-        return totals / counts
+        return totals / known, repeats == 0
 
 
-def check_missing(key: str, values: Values, start: int, settings: Settings) -> None:
-    if settings.method.missing == "error" and (is_missing := np.isnan(values).any(axis=1)).any():
+def _totals(values: Values, steps: Times, length: int) -> tuple[Values, Values]:
+    """At each step, the sum of the known values and their number."""
+    is_known = ~np.isnan(values)
+    totals, known = np.zeros((2, length, values.shape[1]))
+    np.add.at(totals, steps, np.where(is_known, values, 0))
+    np.add.at(known, steps, is_known)
+    return totals, known
+
+
+def _merged(values: Values, periods: Times, settings: Settings, counts: Counter[str]) -> tuple[int, Values]:
+    """Rows merged into whole periods. `periods` has the tick of each row's, and of the steps before and after them."""
+    start, size = int(periods[1]), settings.method.grid.size
+    steps = (periods[1:-1] - start) // size
+    sizes = np.bincount(steps)
+    totals, known = _totals(values, steps, len(sizes))
+    if settings.method.duplicates == "sum":
+        totals[:, 0] *= sizes  # so that an unknown row counts as the mean of the others
+    with np.errstate(invalid="ignore"):
+        merged = totals / known
+    merged[2 * known[:, 0] < sizes, 0] = np.nan
+    if len(merged) and periods[-2] == periods[-1]:
+        merged = merged[:-1]
+        counts["part_periods"] += 1
+    if len(merged) and periods[0] == periods[1]:
+        merged[0, 0] = np.nan
+        counts["part_periods"] += 1
+    return start, merged
+
+
+def _count_gaps(key: str, values: Values, is_absent: Mask, settings: Settings, counts: Counter[str]) -> None:
+    is_unknown = np.isnan(values[:, 0])
+    inside = slice(is_unknown.argmin(), known_length(values))
+    gaps, absent = int(is_unknown[inside].sum()), int((is_unknown & is_absent)[inside].sum())
+    counts.update(absent=absent, blank=gaps - absent)
+    if settings.asks_about_gaps and _are_many(gaps, length := len(values[inside])):
+        raise _many_gaps(f"The series {settings.layout.name(key)} has", absent, gaps - absent, length)
+
+
+def check_gaps(counts: Counter[str], settings: Settings) -> None:
+    """Refuse a table that lacks too much to be filled in unasked."""
+    if not settings.asks_about_gaps:
+        return
+    if counts["stopped"] > _FEW_GAPS_SHARE * counts["series"]:
         raise DataError(
-            f"{_at(key, start + is_missing.argmax() * settings.method.grid.size, settings)} lacks a value. Fill it in, "
-            f"or fit with {option('missing', 'interpolate')} or {option('missing', 'zero')}."
+            f"{counts['stopped']:,} of the {counts['series']:,} series end well before the table does. If an absent "
+            f"row means that nothing was sold, pass {option('missing', 'zero')}. If each series has a time of its "
+            f"own, as in a competition, pass {option('ends', 'own')}. To leave them without a forecast, pass "
+            f"{option('missing', 'interpolate')}."
         )
+    if _are_many(counts["absent"] + counts["blank"], counts["steps"]):
+        raise _many_gaps("The series have", counts["absent"], counts["blank"], counts["steps"])
 
 
-def _at(key: str, tick: int, settings: Settings) -> str:
-    return f"In the series {settings.layout.name(key)}, {settings.method.grid.labels(np.array([tick]))[0]}"
+def _are_many(gaps: int, length: int) -> bool:
+    return gaps > max(_FEW_GAPS, _FEW_GAPS_SHARE * length)
 
 
-def filled(values: Values, missing: str) -> tuple[Values, Values | None]:
+def _many_gaps(subject: str, absent: int, blank: int, length: int) -> DataError:
+    lack, zeros = (
+        f"no row at {absent:,}",
+        f"an absent row means that nothing was sold, fit with {option('missing', 'zero')}",
+    )
+    if blank > absent:
+        lack, zeros = f"a blank cell at {blank:,}", "a blank cell means that nothing was sold, write 0 in it"
+    return DataError(
+        f"{subject} {lack} of {length:,} steps. If {zeros}. If those values are unknown, fit with "
+        f"{option('missing', 'interpolate')}."
+    )
+
+
+def _at(key: str, tick: int, grid: Grid, settings: Settings) -> str:
+    return f"In the series {settings.layout.name(key)}, {grid.labels(np.array([tick]))[0]}"
+
+
+def _with_zeros(values: Values, is_absent: Mask, earlier: Values | None) -> Values:
+    """A step without a row sold nothing, on ordinary terms: with no promotion, and at the median price."""
+    seen, values = values if earlier is None else np.concatenate([earlier, values]), values.copy()
+    values[is_absent, 0] = 0
+    for at in range(1, values.shape[1]):
+        known = seen[~np.isnan(seen[:, at]), at]
+        values[is_absent, at] = 0 if _is_switch(known) else np.median(known)
+    return values
+
+
+def _is_switch(known: Values) -> bool:
+    """Whether a regressor is off at 0, as a promotion or a discount is and a price is not."""
+    return bool((known == 1).all() or known.min() == 0)
+
+
+def filled(values: Values) -> tuple[Values, Values | None]:
     """New arrays of the target and the regressors. Call it on what is known at the time, so that nothing leaks back."""
-    y, X = values[:, 0].copy(), values[:, 1:]
-    if (is_missing := np.isnan(y)).any():
-        if missing == "zero":
-            y[is_missing] = 0
-        elif not is_missing.all():
-            y[is_missing] = np.interp(np.flatnonzero(is_missing), np.flatnonzero(~is_missing), y[~is_missing])
-    return y, _carried(X) if X.shape[1] else None
-
-
-def _carried(X: Values) -> Values:
-    """A regressor keeps its last value. Before its first it has that one, and without any it is 0."""
-    is_known = ~np.isnan(X)
-    rows = np.maximum.accumulate(np.where(is_known, np.arange(len(X))[:, None], is_known.argmax(axis=0)), axis=0)
-    return np.nan_to_num(np.take_along_axis(X, rows, axis=0))
+    y, X = values[:, 0].copy(), values[:, 1:].copy()
+    if (is_unknown := np.isnan(y)).any() and not is_unknown.all():
+        y[is_unknown] = np.interp(np.flatnonzero(is_unknown), np.flatnonzero(~is_unknown), y[~is_unknown])
+    for column in X.T:
+        if (is_unknown := np.isnan(column)).any():
+            known = column[~is_unknown]
+            latest = np.maximum(np.cumsum(~is_unknown)[is_unknown] - 1, 0)
+            column[is_unknown] = 0 if _is_switch(known) else known[latest]
+    return y, X if X.shape[1] else None

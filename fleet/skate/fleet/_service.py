@@ -17,9 +17,9 @@ from starlette.responses import Response
 
 import skate
 from skate import serve
-from skate.fleet import _cells as cells
+from skate.fleet._dates import ISO, STEPS
 from skate.fleet._errors import DataError, FleetError, UnknownSeriesError
-from skate.fleet._forecasts import Forecaster, Question, horizon_and_level, rows_by_key
+from skate.fleet._forecasts import Forecaster, Observed, Question, horizon_and_level, rows_by_key, span
 from skate.fleet._predict import key_of
 from skate.fleet._records import mismatches
 from skate.fleet._registry import Registry, Version, opened
@@ -119,19 +119,20 @@ class Forecasts:
         layout, grid = version.settings.layout, version.settings.method.grid
         if ask.future and not layout.regressors:
             raise DataError("This fleet has no regressors, so it has no use for their future values.")
+        observed = _rows(ask.observations, key := key_of(ask.id, layout), layout.target, version)
+        times = span([observed] if observed else [])
         question = Question(
-            key := key_of(ask.id, layout),
+            key,
             *horizon_and_level(version.settings, ask.horizon, ask.level),
-            _rows(ask.observations, key, layout.target, version),
+            Observed(observed, *times) if times else None,
             _rows(ask.future, key, None, version),
         )
         with self._turn:
-            forecaster = self._cache.get(index, version, key)
-            end, (forecast, lower, upper) = forecaster.answer(question)
+            end, (forecast, lower, upper), model = self._cache.get(index, version, key).answer(question)
         return {
             "id": dict(zip(layout.ids, layout.split(key), strict=True)),
             "version": version.number,
-            "model": forecaster.name,
+            "model": model,
             "time": grid.labels(end + np.arange(1, question.horizon + 1) * grid.size),
             "forecast": forecast.tolist(),
             "lower": lower.tolist(),
@@ -151,7 +152,7 @@ def _rows(given: list[_Row], key: str, target: str | None, version: Version) -> 
     if not given:
         return None
     settings, own = version.settings, version.settings.layout
-    form = cells.STEPS if settings.method.grid.unit == "step" else cells.ISO
+    form = STEPS if settings.method.grid.unit == "step" else ISO
     wanted = Layout((), own.time, target, own.regressors, form, ".")
     layout = as_in_table(wanted, list(dict.fromkeys(name for row in given for name in row)))
     texts = {name: ["" if row.get(name) is None else str(row[name]) for row in given] for name in layout.columns}

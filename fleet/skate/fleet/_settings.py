@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import unicodedata
 from typing import Any
 
 import msgspec
 
 from skate._common.checks import check_amount
-from skate.fleet._grid import Grid
+from skate.fleet._code import Imported
+from skate.fleet._grid import DAY, Grid
 
 MAX_HORIZON = 10_000
 OUTPUT_COLUMNS = ("forecast", "lower", "upper", "model")
@@ -25,6 +27,8 @@ class Layout(msgspec.Struct, frozen=True):
     regressors: tuple[str, ...] = ()
     date_format: str | None = None
     decimal: str | None = None
+    normalises_ids: bool = False
+    """Whether ids lose their surrounding spaces and take Unicode's composed form. In format 1 they do not."""
 
     @property
     def numbers(self) -> tuple[str, ...]:
@@ -55,6 +59,13 @@ class Method(msgspec.Struct, frozen=True):
     min_length: int
     missing: str
     duplicates: str
+    ends: str = "own"
+    """Whether forecasts start where the "table" ends, or at each series' "own" end."""
+
+    @property
+    def patience(self) -> int:
+        """The most steps that any series may be idle for without counting as inactive."""
+        return 4 if self.grid.length > DAY else max(4, 2 * self.season)
 
     @property
     def baseline(self) -> str:
@@ -66,6 +77,20 @@ class Settings(msgspec.Struct, frozen=True):
     id_types: tuple[str, ...]
     """The names of the id columns' Arrow types."""
     method: Method
+    options: dict[str, Any] | None = None
+    """Those that the user gave, for the next fit. Format 1 has none."""
+    imported: dict[str, list[Imported]] | None = None
+    """For each candidate, the user's code that its pickles refer to. Format 1 has none."""
+    filled: dict[str, int] = {}
+    """As in `Status`."""
+
+    @property
+    def asks_about_gaps(self) -> bool:
+        return self.options is not None and "missing" not in self.options
+
+
+def normal_id(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def check_level(level: object) -> float:

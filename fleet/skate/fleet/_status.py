@@ -3,21 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from skate._common.text import printable
+from skate.fleet._grid import DAY_NAMES
 from skate.fleet._records import mismatches
 from skate.fleet._registry import MEMBERS, Registry, Version
+from skate.fleet._settings import Method
 
+FACTS = ("state", "model", "error", "mae", "baseline_mae", "rmsse", "baseline_rmsse")
 _TESTED = f"{MEMBERS} AND state = 'fitted' AND mae IS NOT NULL"
+# Format 1 has only absolute errors.
+_ERROR, _BASELINE = "coalesce(rmsse, mae)", "coalesce(baseline_rmsse, baseline_mae)"
 # Where the baseline was perfect, any error is infinitely worse.
-_RATIO = "CASE WHEN baseline_mae > 0 THEN mae / baseline_mae WHEN mae > 1e-9 THEN 9e999 ELSE 1.0 END"
+_RATIO = f"CASE WHEN {_BASELINE} > 0 THEN {_ERROR} / {_BASELINE} WHEN {_ERROR} > 1e-9 THEN 9e999 ELSE 1.0 END"
+FILLED = {
+    "zeros": "absent rows taken as 0",
+    "absent": "absent rows interpolated",
+    "blank": "blank cells interpolated",
+    "late": "steps without a value at the ends of series",
+    "part_periods": "part periods left out",
+}
+_NOTES = {
+    "short": "too short for the model or for the season",
+    "inactive": "stopped, and forecast as 0 after zeros, or else as NaN",
+    "exploded": "given the baseline, since a forecast was out of all proportion",
+}
 
 
 @dataclass(frozen=True)
 class Status:
-    """Printing it gives a report. A series is a dict with id, state, model, error, mae and baseline_mae."""
+    """Printing it gives a report. A series is a dict with `id` and the columns of `Fleet.series()`."""
 
     version: int
     published: str
@@ -25,7 +42,7 @@ class Status:
     reused: int
     """The series that were kept from an earlier fit."""
     states: dict[str, int]
-    """How many are "fitted", and how many have the baseline because they are "short" or "failed"."""
+    """How many are "fitted", "short", "inactive", "exploded" and "failed"."""
     models: dict[str, int]
     baseline: str
     median_ratio: float | None
@@ -39,14 +56,23 @@ class Status:
     worst: list[dict[str, Any]]
     libraries: str
     """A sentence about the libraries that have changed since the fit, or nothing."""
+    filled: dict[str, int] = field(default_factory=dict)
+    """Of the table's "steps", how many were absent rows taken as "zeros", interpolated "absent" rows or "blank" cells,
+    and "late" ones after a series' last value. Also the "part_periods" that were left out."""
+    calendar: str = ""
+    """The step, the season and the horizon, in words."""
 
     def __str__(self) -> str:
         lines = [
             f"Version {self.version}, published {self.published}",
             f"Series     {self.series:,}: {_counts(self.states)}"
             + (f" ({self.reused:,} kept from earlier fits)" if self.reused else ""),
+            *(f"           {state}: {_NOTES[state]}" for state in self.states if state in _NOTES),
             f"Models     {_counts(self.models)}",
+            f"Calendar   {self.calendar}",
         ]
+        if filled := describe_filled(self.filled):
+            lines.append(f"Filled     {filled}")
         if self.median_ratio is not None:
             lines.append(
                 f"Backtest   median error {self.median_ratio:.2f} times that of {self.baseline}: "
@@ -58,9 +84,26 @@ class Status:
             rows = [[label(one), one["model"], one["error"].replace("\n", "; ")] for one in self.failures]
             lines += ["", f"Errors ({len(rows):,} of {self.with_errors:,})", *_table(["Series", "Uses", "Error"], rows)]
         if self.worst:
-            rows = [[label(one), one["model"], f"{one['mae']:.4g}", f"{one['baseline_mae']:.4g}"] for one in self.worst]
-            lines += ["", "Worst against the baseline", *_table(["Series", "Model", "MAE", "Baseline's MAE"], rows)]
+            score = "mae" if self.worst[0]["rmsse"] is None else "rmsse"
+            header = ["Series", "Model", score.upper(), f"Baseline's {score.upper()}"]
+            rows = [[label(x), x["model"], f"{x[score]:.4g}", f"{x[f'baseline_{score}']:.4g}"] for x in self.worst]
+            lines += ["", "Worst against the baseline", *_table(header, rows)]
         return "\n".join(map(printable, lines))
+
+
+def describe_filled(filled: dict[str, int]) -> str:
+    told = [f"{filled[kind]:,} {meaning}" for kind, meaning in FILLED.items() if filled.get(kind)]
+    return f"Of {filled['steps']:,} steps: {', '.join(told)}" if told else ""
+
+
+def describe_calendar(method: Method) -> str:
+    grid = method.grid
+    closed = [
+        name.title() for day, name in enumerate(DAY_NAMES) if grid.unit == "weekday" and day not in grid.open_days
+    ]
+    step = f"{grid} (closed on {', '.join(closed)})" if closed else str(grid)
+    start = "the table's end" if method.ends == "table" else "each series' own end"
+    return f"Steps of {step}, season {method.season}, horizon {method.horizon}, from {start}"
 
 
 def label(series: dict[str, Any]) -> str:
@@ -87,14 +130,13 @@ def read_status(index: Registry, version: Version, top: int) -> Status:
         return dict(query(f"SELECT {column}, count(*) FROM {MEMBERS} GROUP BY 1 ORDER BY 2 DESC, 1"))
 
     def listed(rest: str) -> list[dict[str, Any]]:
-        names = "state", "model", "error", "mae", "baseline_mae"
         return [
-            {"id": dict(zip(layout.ids, layout.split(key), strict=True)), **dict(zip(names, facts, strict=True))}
-            for key, *facts in query(f"SELECT key, {', '.join(names)} FROM {rest}, key LIMIT {top:d}")
+            {"id": dict(zip(layout.ids, layout.split(key), strict=True)), **dict(zip(FACTS, facts, strict=True))}
+            for key, *facts in query(f"SELECT key, {', '.join(FACTS)} FROM {rest}, key LIMIT {top:d}")
         ]
 
     ratios = [ratio for (ratio,) in query(f"SELECT {_RATIO} FROM {_TESTED} ORDER BY 1")]
-    erring = f"{MEMBERS} AND error IS NOT NULL AND state != 'short'"
+    erring = f"{MEMBERS} AND error IS NOT NULL AND state NOT IN ('short', 'inactive')"
     return Status(
         version=version.number,
         published=version.published,
@@ -110,4 +152,6 @@ def read_status(index: Registry, version: Version, top: int) -> Status:
         failures=listed(f"{erring} ORDER BY state"),
         worst=listed(f"{_TESTED} ORDER BY {_RATIO} DESC, mae DESC"),
         libraries=mismatches(version.libraries),
+        filled=dict(version.settings.filled),
+        calendar=describe_calendar(version.settings.method),
     )

@@ -27,6 +27,8 @@ from skate.fleet._settings import Settings
 _LOCK, _DRAFT = "lock", "index.draft"
 _PACK_BYTES = 2**28
 _COMMIT_S = 1.0
+_FIT = ("digest", *Outcome._fields[1:-1], "pack", "start", "size", "crc")
+_ADD_FIT = f"INSERT INTO fits ({', '.join(_FIT)}) VALUES ({', '.join('?' * len(_FIT))})"
 
 
 def check_folder(folder: Path) -> None:
@@ -49,7 +51,7 @@ def writing(folder: Path) -> Iterator[Writer]:
             with contextlib.closing(sqlite3.connect(folder / _DRAFT)) as draft:
                 draft.executescript(f"PRAGMA journal_mode = OFF; {registry.SCHEMA}")
             (folder / _DRAFT).rename(folder / INDEX)
-        with registry.opened(folder) as index, contextlib.closing(Writer(index)) as writer:
+        with registry.opened(folder, upgrades=True) as index, contextlib.closing(Writer(index)) as writer:
             yield writer
 
 
@@ -126,7 +128,7 @@ class Writer:
         self._packs.sync()
         with self._database as database:
             for key, row in fits:
-                added = database.execute("INSERT INTO fits VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+                added = database.execute(_ADD_FIT, row)
                 kept.append((key, added.lastrowid or 0))
             database.executemany("INSERT INTO staged VALUES (?, ?)", kept)
         self._committed = time.monotonic()
@@ -136,7 +138,8 @@ class Writer:
         self._commit()
         query, staged = self.index.query, "staged JOIN fits ON fits.id = fit"
         states = {state: rest for state, *rest in query(f"SELECT state, count(*), error FROM {staged} GROUP BY state")}
-        if "failed" in states and "fitted" not in states:
+        is_any_fitted = f"SELECT 1 FROM {staged} WHERE state = 'fitted' OR (state = 'short' AND model != ?) LIMIT 1"
+        if "failed" in states and not query(is_any_fitted, settings.method.baseline):
             with self._database as database:  # since the cause is likely to be mended outside the table and the model
                 database.execute("DELETE FROM fits WHERE id IN (SELECT fit FROM staged EXCEPT SELECT fit FROM members)")
             raise FleetError(f"No series could be fitted, so nothing was published. For one: {states['failed'][1]}")

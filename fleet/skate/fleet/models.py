@@ -136,3 +136,12 @@ class Lags:
             features = recent if X is None else np.concatenate([recent, X[step]])
             values[step + self.lags] = self.regressor.predict(features[None])[0]
         return values[self.lags :]
+
+
+class _Ridge(Lags):
+    """The built-in `ridge`. A series with less than two seasons has too few rows to weigh a season of lags."""
+
+    def fit(self, y: Values, X: Values | None = None) -> Lags:
+        if len(y) < 2 * self.lags:
+            self.lags = min(self.lags, 3)
+        return super().fit(y, X)
