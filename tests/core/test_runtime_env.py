@@ -204,6 +204,7 @@ def test_failing_setup_hook_fails_the_task(cluster):
     assert skate.get(echo.remote(1)) == 1
 
 
+@pytest.mark.not_on_ray("a task cannot name its own working_dir")
 def test_excludes_are_inherited_and_cannot_change_an_inherited_folder(start, tmp_path):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
