@@ -82,6 +82,8 @@ def test_numbers_as_people_write_them(amounts, cells, delimiter, expected):
         (["1.5", "10.5", "05.5"], ",", {"column_types": {"v": float}}, [1.5, 10.5, 5.5]),
         (["1", "2", "3", "-"], ",", {"null_values": ["-"]}, [1, 2, 3, None]),
         (["1.5", "2", "3", "about 4"], ",", {"null_values": ["about 4"]}, [1.5, 2, 3, None]),
+        (["1", "2", "3", "None"], ",", {"null_values": ["None"]}, [1, 2, 3, None]),
+        (["1.5", "2.5", "3.5", "4,5"], ";", {"null_values": ["4,5"]}, [1.5, 2.5, 3.5, None]),
         (["555 123 456", "555 123 457"], ",", {"column_types": {"v": str}}, ["555 123 456", "555 123 457"]),
     ],
 )
@@ -177,7 +179,7 @@ def test_parquet_from_other_programs(tmp_path):
         [*index, None, None],
     )
     assert spreadsheets.file_format(tmp_path) == "parquet"
-    times = [datetime.datetime(9999, 12, 31), datetime.datetime(1600, 1, 1, 0, 0, 0, 1)]
+    times = [datetime.datetime(9999, 12, 31, 0, 0, 0, 1), datetime.datetime(1600, 1, 1)]
     pq.write_table(pa.table({"t": times}), tmp_path / "t.pq", use_deprecated_int96_timestamps=True, store_schema=False)
     assert column(data.read_parquet(tmp_path / "t.pq"), "t") == times
     (frame := pd.DataFrame({"month": pd.PeriodIndex(["2024-12", None], freq="M")})).to_parquet(tmp_path / "t.pq")

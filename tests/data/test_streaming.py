@@ -11,6 +11,7 @@ import pytest
 import skate
 from data.datasets import Identity, column, die_once, is_first, is_idle
 from skate import data
+from skate.data._execution import dispatch
 from support import until
 
 
@@ -203,3 +204,19 @@ def test_files_shuffles_and_values_on_either_engine(cluster, tmp_path):
     assert column(ds.groupby("shop").sum("id"), "sum(id)") == [135, 145, 155]
     assert ds.random_shuffle(seed=1).sort("id").take_batch(30)["tensor"].tolist() == [[at, at] for at in range(30)]
     assert ds.join(data.range(5)).count() == 5
+
+
+def test_a_stage_that_fails_reads_the_error_of_a_task_that_ended_before_its_cancellation(monkeypatch):
+    """The node would otherwise log that error as unhandled, under the one that is raised."""
+
+    @skate.remote
+    def fail():
+        yield 1
+        raise ValueError("second")
+
+    read = []
+    monkeypatch.setattr(skate, "cancel", lambda stream: None)
+    monkeypatch.setattr(dispatch, "_ignore", read.append)
+    dispatch._cancel([fail.remote()], 60)
+    with pytest.raises(ValueError, match="second"):
+        skate.get(read[0])

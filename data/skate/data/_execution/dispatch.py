@@ -67,6 +67,7 @@ class Dispatcher:
 
     def results(self, calls: Iterator[Call]) -> Generator[list[Block]]:
         """Each call's blocks."""
+        patience_s = 0.0
         try:
             while True:
                 # Two in for one out fills the window, without a slow input holding back what is ready.
@@ -77,8 +78,11 @@ class Dispatcher:
                     self._collect(0 if has_launched else _TICK_S)
                 else:
                     yield self._deliver()
+        except exceptions.RayError:
+            patience_s = _TICK_S  # the other tasks are likely to be failing at this very moment
+            raise
         finally:
-            self._stop()
+            self._stop(patience_s)
 
     def _launch(self, calls: Iterator[Call]) -> bool:
         if not self._waiting and self._may_grow() and (call := next(calls, None)):
@@ -137,8 +141,7 @@ class Dispatcher:
                 self._retry(job, error)
             return
         self.crew.note_end(attempt.stream, None)
-        for rival in job.attempts:
-            _cancel(self._running.pop(rival).stream)
+        _cancel([self._running.pop(rival).stream for rival in job.attempts], 0)
         job.blocks = self._blocks(job.call, refs, report)
         job.call = Call()  # which frees its inputs
         self._typical_bytes = count_bytes(job.blocks)
@@ -186,23 +189,26 @@ class Dispatcher:
         ]
         return blocks[0].divide(call.parts) if len(blocks) == 1 and call.parts > 1 else blocks
 
-    def _stop(self) -> None:
+    def _stop(self, patience_s: float) -> None:
         running, self._running = self._running, {}
         self._window.clear()
         self._waiting.clear()
         # The cluster may have gone before an abandoned iterator does.
         with contextlib.suppress(exceptions.RayError):
             if skate.is_initialized():
-                for attempt in running.values():
-                    _cancel(attempt.stream)
+                _cancel([attempt.stream for attempt in running.values()], patience_s)
                 self.crew.dismiss()
 
 
-def _cancel(stream: Stream) -> None:
-    if not skate.wait([stream.completed()], timeout=0, fetch_local=False)[0]:
+def _cancel(streams: list[Stream], patience_s: float) -> None:
+    """A task may fail before its cancellation reaches it, so the errors of those that end in time are read."""
+    if not (ends := {stream.completed(): stream for stream in streams}):
+        return
+    for stream in streams:
         skate.cancel(stream)
-    elif refs := list(stream):
-        _ignore(refs[-1])
+    for ended in skate.wait(list(ends), num_returns=len(ends), timeout=patience_s, fetch_local=False)[0]:
+        for last in list(ends[ended])[-1:]:
+            _ignore(last)
 
 
 def _ignore(ref: skate.ObjectRef[Any]) -> None:

@@ -39,7 +39,7 @@ class Layout:
     """Whether spaces follow each delimiter, and so are no part of the cells."""
 
 
-def _reader(text: str, delimiter: str, options: Any, **dialect: bool) -> tuple[io.StringIO, Any]:
+def _reader(text: str, delimiter: str, options: Any, **dialect: Any) -> tuple[io.StringIO, Any]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     quoting = {"quotechar": options.quote_char} if options.quote_char else {"quoting": csv.QUOTE_NONE}
     lines = io.StringIO(text, newline="")

@@ -128,11 +128,13 @@ def _check_strays(path: str, name: str, cells: pa.Array) -> None:
     strays = cells.filter(pc.invert(is_number := are_numbers(cells)))
     distinct = pc.unique(strays).to_pylist()
     # Whole numbers among words may be labels, as in 1, 2, 3, "more".
-    pattern = r"[^0-9]+|.* .*" if _any_match(cells.filter(is_number), r"[.,]|\p{Sc}") else r"\W+"
+    pattern = rf"(?i)\W+|none|{re.escape(name)}"
+    if _any_match(cells.filter(is_number), r"[.,]|\p{Sc}"):
+        pattern += r"|[^0-9]+|.* .*|\d+[.,]\d+"
     if 0 < len(distinct) <= 3 and 4 * len(strays) <= len(cells) and all(re.fullmatch(pattern, one) for one in distinct):
         raise BadFileError(
             path,
-            f"the column {name!r} has numbers, and also {distinct!r:.100}. If those are missing values, pass "
+            f"the column {name!r} has numbers, and also {distinct!r:.100}. Correct those, or if they are missing, pass "
             f"null_values={distinct!r:.100}. If the column is text, pass column_types={{{name!r}: str}}.",
         )
 

@@ -123,8 +123,9 @@ def style_of(name: str, cells: Any) -> NumberStyle:
 
 
 def are_numbers(cells: Any) -> Any:
-    """For each cell, whether it is a number with either decimal mark."""
-    return pc.match_substring_regex(_tidied(cells), "|".join(f"(?:{one})" for one in _PATTERNS))
+    """For each cell, whether it is a number with the decimal mark that suits most of them."""
+    tidied = _tidied(cells)
+    return max((pc.match_substring_regex(tidied, one) for one in _PATTERNS), key=lambda found: found.true_count)
 
 
 def plain_text(cells: Any, decimal_mark: str | None) -> Any:

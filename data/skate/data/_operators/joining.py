@@ -113,7 +113,7 @@ def _matching_keys(matcher: _Matcher, side: int, split: int, *chunks: Chunk) -> 
     theirs = matcher.keys[1 - side].of(merged(matcher.schemas[1 - side], chunks[split:]).table)
     names = ours.column_names
     found = ours.join(theirs, names, join_type="left semi", use_threads=False)
-    yield Chunk(found.group_by(names, use_threads=False).aggregate([]).rename_columns(matcher.keys[side].names))
+    yield Chunk(found.group_by(names, use_threads=False).aggregate([]).rename_columns(list(matcher.keys[side].names)))
 
 
 @dataclass
