@@ -11,7 +11,7 @@ from skate import fleet
 
 
 class Network:
-    """Predicts each value from the `lags` before it. The network is made in `fit`, so only settings identify it."""
+    """Predicts each value from the `lags` before it. The network is made in `fit`, so only its code and settings identify it."""
 
     def __init__(self, lags: int, steps: int = 100) -> None:
         self.lags, self.steps = lags, steps
@@ -49,5 +49,5 @@ if __name__ == "__main__":
     skate.init()
     share = 0.25 if skate.cluster_resources().get("GPU") else 0
     with tempfile.TemporaryDirectory() as folder:
-        network = fleet.Candidate(Network(lags=12), version="1")
+        network = Network(lags=12)
         print(fleet.fit(waves(12), folder, models=network, horizon=10, windows=1, num_gpus=share).status(top=3))

@@ -16,6 +16,7 @@ def by_kind(everything: list[Series]) -> dict[tuple[int, int], list[Series]]:
 
 
 def long_table(group: list[Series]) -> pd.DataFrame:
+    """Its times are plain steps, so each series is forecast from its own end."""
     return pd.DataFrame(
         {
             "unique_id": np.repeat([series.name for series in group], [len(series.train) for series in group]),

@@ -184,9 +184,10 @@ def test_the_calendar_goes_on_as_pandas_would(seen, start, freq, zone):
     assert seen(one(times[:10]), 10) == (list(range(10)), list(map(str, times[10:])))
 
 
-def test_offsets_in_text_tell_a_repeated_hour_apart(seen, save):
+def test_offsets_in_text_tell_a_repeated_hour_apart(seen, tmp_path):
     times = pd.date_range("2024-10-27", periods=6, freq="h", tz="Europe/Berlin")
-    values, (following, _) = seen(save(one(times).to_csv(index=False)), 6)
+    one(times).to_csv(tmp_path / "t.csv", index=False)
+    values, (following, _) = seen(tmp_path / "t.csv", 6)
     assert (values, following) == (list(range(6)), "2024-10-27 04:00:00+00:00")
     with pytest.raises(DataError, match="2024-10-27T02:00:00 has 2 rows"):
         seen(one(times.tz_localize(None)))

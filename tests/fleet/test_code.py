@@ -83,7 +83,7 @@ def test_an_edited_module_is_fitted_again_and_older_versions_refuse_to_run_it(ed
     module.FACTOR = 4
     with pytest.raises(FleetError, match="other code: it no longer gives the forecast that was stored"):
         fitted.predict(horizon=4)
-    module = edited("FACTOR = 2", "FACTOR = 3")
+    module = edited("FACTOR = 2", "FACTOR = 3.0")
     assert fit(TABLE, models=module.Model()).predict(horizon=4)["forecast"].tolist() == [30] * 4
     assert fitted.predict(version=1)["forecast"].tolist() == [20] * 3
     with pytest.raises(FleetError, match=r"other code: forecaster\.FACTOR has changed"):

@@ -93,6 +93,7 @@ def test_several_ids_keep_their_types_and_stay_data(fit):
         ("shop,day,units\na,2024-01-01,1", "step between them is unknown.*--freq"),
         ("shop,day,units\na,1,1\na,2,1\na,99999999999,1", "the most is 10,000,000"),
         ("shop,day,units\n", "no rows"),
+        ("shop,day,units\na,1,\na,2,", "'units' has no values"),
         ("", "empty"),
         ("shop,day,units\né,1,1".encode("latin-1"), "encoding"),
     ],

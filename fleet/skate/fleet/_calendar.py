@@ -121,10 +121,8 @@ def find_grid(spacing: Spacing, freq: str | int | None, zone: str | None, merges
     return replace(grid, zone="UTC") if spacing.has_offsets and not zone and grid.follows_utc else grid
 
 
-def find_end(spacing: Spacing, grid: Grid, sums: bool) -> Moment | None:
-    """When the table ends, if it has any value. A last day that closes earlier than any other is not a whole one."""
-    if not spacing.ends:
-        return None
+def find_end(spacing: Spacing, grid: Grid, sums: bool) -> Moment:
+    """When the table ends. A last day that closes earlier than any other is not a whole one."""
     end = latest(*np.array(spacing.ends).T)
     earlier = spacing.times[spacing.times // DAY < end.wall // DAY]
     closings = earlier[np.diff(earlier // DAY, append=end.wall // DAY) > 0] % DAY

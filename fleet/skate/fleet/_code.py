@@ -16,9 +16,7 @@ import importlib.util
 import inspect
 import json
 import os
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,7 +26,6 @@ import cloudpickle
 import msgspec
 import numpy as np
 
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _CHANGING = {"add", "append", "clear", "extend", "pop", "setdefault", "update"}
 
 
@@ -92,7 +89,8 @@ def _is_library(package: str) -> bool:
         return True
     with contextlib.suppress(ValueError):  # as for a script, which has no spec
         if spec := importlib.util.find_spec(package):
-            return str(spec.origin or next(iter(spec.submodule_search_locations or ()), "")).startswith(_INSTALLED)
+            place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+            return not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
     return False
 
 
@@ -174,9 +172,10 @@ class _CodeDescriber(_Describer):
 
     def _describe_object(self, value: Any) -> Any:
         if self._is_own_code(value):
-            if getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value:
-                self.read[value.__module__, value.__qualname__] = value
-                return value.__qualname__
+            module, name = value.__module__, value.__qualname__
+            if getattr(sys.modules.get(module), name, None) is value:
+                self.read[module, name] = value
+                return name
             self.unnamed.add(found := digest(self._body(value)))
             return found
         if inspect.ismodule(value) or inspect.isclass(value):

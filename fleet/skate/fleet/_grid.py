@@ -148,7 +148,8 @@ def months(wall: Times) -> Times:
 
 def weeks_and_days(wall: Times) -> tuple[Times, Times]:
     """The weeks since 1970, which began on a Thursday, and the days since Monday."""
-    return np.divmod(wall // DAY + 3, 7)
+    weeks, days = np.divmod(wall // DAY + 3, 7)
+    return weeks, days
 
 
 class Freq(NamedTuple):

@@ -21,7 +21,7 @@ from skate.exceptions import RayTaskError
 from skate.fleet import _rows as rows
 from skate.fleet._calendar import Spacing, check_far_times, distances, find_end, find_grid, thinned
 from skate.fleet._dates import STEPS
-from skate.fleet._errors import DataError
+from skate.fleet._errors import DataError, option
 from skate.fleet._grid import Grid, Moment, latest, months
 from skate.fleet._series import Series, check_gaps, to_series
 from skate.fleet._settings import OUTPUT_COLUMNS, Layout, Settings
@@ -36,7 +36,7 @@ class Table:
     layout: Layout
     id_types: tuple[str, ...]
     grid: Grid
-    end: Moment | None
+    end: Moment
     is_dated: bool
     """Whether its times are dates or years, and so mean the same in every series."""
     buckets: data.Dataset
@@ -91,6 +91,8 @@ def read_table(source: Source, wanted: Layout, freq: str | int | None, duplicate
         buckets = parsed.groupby("bucket").map_groups(_ordered, fn_args=[are_dates], batch_format="pyarrow")
         buckets = buckets.materialize()
         spacing = functools.reduce(operator.add, _gathered(buckets, "spacing"))
+        if not spacing.ends:
+            raise DataError(f"The column {layout.target!r} has no values. Name another with {option('target')}.")
         check_far_times(spacing, settled)
         grid = find_grid(spacing, freq, getattr(surveys[0].time_type, "tz", None), duplicates != "error")
     is_dated = are_dates or bool(spacing.times[0] >= 1800 and spacing.times[-1] <= 2200)

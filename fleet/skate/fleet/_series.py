@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from skate.fleet.models import Values
 MAX_STEPS = 10_000_000
 _FEW_GAPS, _FEW_GAPS_SHARE = 3, 0.1
 
-Mask = NDArray[np.bool_]
+Mask: TypeAlias = NDArray[np.bool_]
 
 
 class Series(NamedTuple):
