@@ -24,10 +24,19 @@ news: deque[str] = deque()
 
 
 def note(path: str, source: bytes, is_reload: bool = False) -> bytes:
-    if imported.get(path) != source:
+    if imported.get(path) != source and (path not in imported or _compiles(path, source)):
         imported[path] = source
         news.append(path)
     return source
+
+
+def _compiles(path: str, source: bytes) -> bool:
+    """A reload that meets a syntax error leaves the module as it was."""
+    try:
+        compile(source, path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 choose: Callable[[str, bytes, bool], bytes] = note

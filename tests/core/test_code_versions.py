@@ -46,6 +46,9 @@ def test_an_edit_counts_only_after_a_reload(write_rate, start):
     start()
     task = skate.remote(rate)
     assert rates() == {3} == {skate.get(task.remote())}
+    write_rate("(")
+    with pytest.raises(SyntaxError):
+        importlib.reload(tariff)
     write_rate(500)
     assert rates() == {3}
     importlib.reload(tariff)

@@ -145,3 +145,14 @@ def test_files_are_kept_even_if_the_home_folder_cannot_take_them(tmp_path, monke
     (kept,) = copies.release_all(str(session))["job"]
     shutil.rmtree(session)
     assert files_in(kept) == ["model"]
+
+
+def test_a_link_to_a_shipped_file_still_leads_to_it(tmp_path):
+    (source := tmp_path / "project").mkdir()
+    for name in ("base.pt", "unused.pt"):
+        (source / name).write_text(name)
+    folder = tmp_path / "temp/session/packages/job"
+    copy = folder / packages.stage("working_dir", source, (), str(folder))
+    (copy / "latest.pt").symlink_to("base.pt")
+    (kept,) = copies.release(str(folder))
+    assert files_in(kept) == ["base.pt", "latest.pt"]

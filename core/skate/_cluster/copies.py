@@ -136,12 +136,15 @@ def _signature(path: Path) -> list[int]:
 
 
 def _remove_shipped(copy: Path) -> None:
+    """What a link leads to stays, since the program made that link."""
     listed = shipped(copy)
+    linked = {Path(os.path.realpath(path)) for path in copy.rglob("*") if path.is_symlink()}
     for parent, _, names in os.walk(copy, topdown=False):
         for path in (Path(parent, name) for name in names):
             is_bytecode = path.suffix == ".pyc" and path.parent.name == "__pycache__"
             with contextlib.suppress(OSError):  # then it stays
-                if is_bytecode or listed.get(str(path.relative_to(copy))) == _signature(path):
+                is_unchanged = listed.get(str(path.relative_to(copy))) == _signature(path)
+                if is_bytecode or (is_unchanged and linked.isdisjoint((path, *path.parents))):
                     path.unlink()
         _remove_if_empty(Path(parent))
 

@@ -36,7 +36,7 @@ def find_token() -> str | None:
     path = token_file()
     try:
         return _checked(path.read_text("utf-8-sig"), str(path))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, UnicodeError) as error:
         raise AuthenticationError(f"Cannot read the token from {path}, as UTF-8 text: {error}") from None
