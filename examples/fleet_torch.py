@@ -11,7 +11,7 @@ from skate import fleet
 
 
 class Network:
-    """Predicts each value from the `lags` before it. The network is made in `fit`, so only its code and settings identify it."""
+    """Predicts each value from the `lags` before it. The network is made in `fit`, from the settings."""
 
     def __init__(self, lags: int, steps: int = 100) -> None:
         self.lags, self.steps = lags, steps

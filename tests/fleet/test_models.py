@@ -85,6 +85,7 @@ def test_a_series_that_is_too_short_for_its_season_says_so(fit):
         series = fit(table, models=model, season=12).series()
         assert series["state"].tolist() == states and {*series["model"]} == {model}
         assert "a season of 12" in series["error"][0]
+    assert fit(one(range(8), [5, 7, 6, 8] * 2), models="ets", season=52, windows=0).status().models == {"ets": 1}
 
 
 def test_a_backtest_sees_nothing_of_what_it_forecasts_even_through_a_gap(fit):

@@ -52,7 +52,8 @@ def test_the_commands(cluster, folder, tmp_path):
 
 
 def test_ids_stay_text_in_files_for_people(cluster, fit, folder, tmp_path):
-    fit(sales().replace({"shop": {"001": "=1+1", "002": "-5"}}), horizon=1)
+    table = sales().replace({"shop": {"001": "=1+1", "002": "-5"}})
+    fit(table.assign(day=table["day"].dt.tz_localize("Asia/Tokyo")), horizon=1)
     for name in ("f.csv", "f.xlsx"):
         run("predict", folder, "--out", tmp_path / name)
     assert pd.read_csv(tmp_path / "f.csv", dtype=str)["shop"].tolist() == ["-5", "000", "'=1+1"]

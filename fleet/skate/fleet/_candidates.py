@@ -10,7 +10,7 @@ from typing import Any
 from skate._common.packages import require
 from skate._common.text import hint
 from skate.fleet._code import code_of, parameters
-from skate.fleet.models import Model, Naive, SeasonalNaive, StatsForecast, _Ridge
+from skate.fleet.models import Model, Naive, SeasonalNaive, StatsForecast, _Ridge, _Statistical
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Candidate:
     """By default, what the model's `get_params()` returns, or else its attributes."""
 
 
-def _statistical(name: str, **options: Any) -> Callable[[int], Model]:
-    return lambda season: StatsForecast(getattr(require("statsforecast.models", "fleet"), name)(season, **options))
+def _statistical(name: str) -> Callable[[int], Model]:
+    return lambda season: _Statistical(getattr(require("statsforecast.models", "fleet"), name)(season_length=season))
 
 
 def _ridge(season: int) -> Model:
@@ -44,7 +44,7 @@ BUILT_IN: dict[str, Callable[[int], Model]] = {
     "seasonal_naive": SeasonalNaive,
     "ets": _statistical("AutoETS"),
     "theta": _statistical("Theta"),
-    "arima": lambda season: StatsForecast(require("statsforecast.models", "fleet").AutoARIMA(season_length=season)),
+    "arima": _statistical("AutoARIMA"),
     "ridge": _ridge,
 }
 

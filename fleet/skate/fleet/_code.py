@@ -87,8 +87,8 @@ def _is_importable(module: str) -> bool:
 def _is_library(package: str) -> bool:
     if package == "skate" or package in sys.stdlib_module_names:
         return True
-    with contextlib.suppress(ValueError):  # as for a script, which has no spec
-        if spec := importlib.util.find_spec(package):
+    with contextlib.suppress(ValueError):  # as for a module that was made without a spec
+        if package != "__main__" and (spec := importlib.util.find_spec(package)):
             place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
             return not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
     return False

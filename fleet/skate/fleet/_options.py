@@ -75,9 +75,9 @@ class Options:
         return FileOptions(self.encoding, self.delimiter, self.skip_rows, self.sheet)
 
     def season_on(self, grid: Grid) -> int:
-        """Where some days are closed, a season of 7 still means a week."""
-        if self.season == 7 and grid.unit == "weekday":
-            return grid.season
+        """Where some days are closed, a season that is evidently in calendar days still means its weeks or its year."""
+        if self.season and self.season in (7, 14, 28, 364, 365) and grid.unit == "weekday" and grid.size == 1:
+            return self.season // 7 * len(grid.open_days)
         return self.season or grid.season
 
     def to_remember(self, names: Iterable[str]) -> dict[str, Any]:

@@ -65,7 +65,8 @@ def tidy(table: pa.Table, layout: Layout) -> pa.Table:
                 distinct = pc.unique(column)
                 normal = pa.array([text and normal_id(text) for text in distinct.to_pylist()], pa.string())
                 column = column if normal.equals(distinct) else normal.take(pc.index_in(column, distinct))
-            column = pc.if_else(pc.equal(column, ""), None, column)
+            # With a plain None, pyarrow 17 corrupts a slice.
+            column = pc.if_else(pc.equal(column, ""), pa.nulls(len(column), pa.string()), column)
         elif types.is_floating(column.type):
             column = pc.if_else(pc.is_nan(column), None, column)
         columns[name] = column

@@ -112,6 +112,15 @@ class StatsForecast:
         return self.model.predict(h=horizon, X=self._own(X), **options)
 
 
+class _Statistical(StatsForecast):
+    """The built-in `theta`, `ets` and `arima`. With less than two seasons they go without, since some would fail."""
+
+    def fit(self, y: Values, X: Values | None = None) -> StatsForecast:
+        if len(y) < 2 * self.model.season_length:
+            self.model.season_length = 1
+        return super().fit(y, X)
+
+
 class Lags:
     """A scikit-learn regressor that predicts each value from the `lags` before it and that step's regressors."""
 
