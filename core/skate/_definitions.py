@@ -186,10 +186,10 @@ def bind_method(instance: object, name: str) -> Callable[..., Any]:
     cls = type(instance)
     if name in BUILT_IN_METHODS and not hasattr(cls, name):
         return functools.partial(BUILT_IN_METHODS[name], instance)
-    method: Callable[..., Any]
     if name in getattr(instance, "__dict__", ()):
         member = inspect.getattr_static(cls, name)
-        method = member.__get__(instance, cls) if hasattr(member, "__get__") else member
+        found = member.__get__(instance, cls) if hasattr(member, "__get__") else member
     else:
-        method = getattr(instance, name)
+        found = getattr(instance, name)
+    method: Callable[..., Any] = found
     return method

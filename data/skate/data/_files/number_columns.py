@@ -181,7 +181,8 @@ def without_nulls(cells: Any, null_values: list[str]) -> Any:
     if _has_spaces(cells := columns.whole(cells)):
         cells = pc.utf8_trim_whitespace(cells)
     is_null = pc.is_in(cells, pa.array([*null_values, *_ERRORS], pa.string()))
-    return pc.if_else(is_null, pa.scalar(None, pa.string()), cells) if pc.any(is_null).as_py() else cells
+    # With a null scalar, pyarrow 17 corrupts a slice of text.
+    return pc.if_else(is_null, pa.nulls(len(cells), pa.string()), cells) if pc.any(is_null).as_py() else cells
 
 
 def _has_spaces(cells: pa.Array) -> bool:
