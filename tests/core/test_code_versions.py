@@ -189,3 +189,14 @@ def test_a_worker_keeps_its_own_globals_while_the_programs_are_unchanged(start):
 
     start(num_cpus=1)
     assert [skate.get(count.remote()) for _ in range(3)] == [1, 2, 3]
+
+
+def test_the_source_of_an_excluded_module_is_not_sent(write_rate, start, tmp_path, monkeypatch):
+    write_rate(3)
+    assert rate() == 3
+    start(runtime_env={"working_dir": str(tmp_path), "excludes": ["tariff.py"]})
+    link, asked = skate._engine.current.link, []
+    monkeypatch.setattr(link, "ask", lambda question, ask=link.ask: asked.append(question) or ask(question))
+    skate.get(skate.remote(os.getpid).remote())
+    paths = {os.path.basename(question.path) for question in asked if hasattr(question, "source")}
+    assert "support.py" in paths and "tariff.py" not in paths

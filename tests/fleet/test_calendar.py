@@ -27,6 +27,8 @@ def test_a_series_that_stopped_is_inactive_and_is_forecast_from_the_tables_end(f
         assert fitted.series()["state"].tolist() == ["inactive", "fitted"]
     with pytest.raises(DataError, match=r"1 of the 2 series end well before.*--missing zero.*--ends own"):
         fit(table)
+    one_of_three = fit(pd.concat([table, one(DAYS, 7.0, "open")]), remember=False)
+    assert one_of_three.series()["state"].tolist() == ["inactive", "fitted", "fitted"]
     unknown = fit(table, missing="interpolate")
     assert firsts(unknown.predict())["dead"][0] == "2024-03-25" and unknown.predict(["dead"])["forecast"].isna().all()
     assert firsts(unknown.predict(observations=one(DAYS[-1:] + DAYS.freq, 3.0, "dead")))["dead"] == ("2024-03-26", 3)

@@ -223,14 +223,16 @@ def test_a_failing_release_does_not_take_back_the_room_that_its_successor_waits_
     assert (world.log[3:], world.serving()) == (["+c"], ["c"])
 
 
-def test_a_rollback_skips_a_release_that_was_failing_itself():
+@pytest.mark.parametrize(("failures", "restored"), [(1, "b"), (2, "a")])
+def test_a_rollback_skips_a_release_only_if_it_was_failing_itself(failures, restored):
     world = updated()
-    world.fail("b")
+    for _ in range(failures):
+        world.fail("b")
     world.deploy("c", 1)
     world.settle()
     for _ in range(3):
         world.fail("c")
-    assert world.serving() == ["a"]
+    assert world.serving() == [restored]
 
 
 def test_stuck_replicas_are_replaced_up_to_a_bound_and_roll_nothing_back_while_they_are_waited_for():

@@ -48,6 +48,10 @@ class Environments:
             fields["setup_hook"] = cloudpickle.dumps(given["worker_process_setup_hook"])
         return replace(self.base, **fields, declared=json.dumps(declared | given, default=_plain, sort_keys=True))
 
+    def ships(self, path: str) -> bool:
+        """Whether a file is in one of the folders that all of the program's workers have a copy of."""
+        return any(f"{path}/".startswith(f"{self._origins[package][1]}/") for package in self.base.packages())
+
     def next_version(self) -> None:
         """A module was reloaded, so the folders that may hold it are copied again."""
         self._staged.clear()

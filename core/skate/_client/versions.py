@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
 
 from skate import _sources
 from skate._client.environments import Environments
@@ -17,6 +16,7 @@ class CodeVersions:
     def __init__(self, link: Link, environments: Environments) -> None:
         self._link, self._environments = link, environments
         self._lock = threading.RLock()
+        self._shipped: dict[str, bytes] = {}
         _sources.forget_unloaded()
         _sources.news.clear()
         _sources.news.extend(_sources.imported)
@@ -25,13 +25,16 @@ class CodeVersions:
         """Call it before work is sent, if there is news. A path stays in the news until the cluster has it."""
         with self._lock:
             while _sources.news:
-                if not self._pin([_sources.news[0]]):
+                if not self._pin(_sources.news[0]):
                     self._environments.next_version()
-                    self._pin(list(_sources.imported))
+                    for path in list(_sources.imported):
+                        self._pin(path)
                 _sources.news.popleft()
 
-    def _pin(self, paths: Iterable[str]) -> bool:
-        """Return whether the present version had no other source for any of them."""
-        version = self._environments.base.code_version
-        others = [self._link.ask(PinSource(version, path, _sources.imported[path])) for path in paths]
-        return all(other is None for other in others)
+    def _pin(self, path: str) -> bool:
+        """Return whether the present version had no other source for it."""
+        source = _sources.imported[path]
+        if self._environments.ships(path):  # workers have a copy of it, or else its user has excluded it
+            is_same, self._shipped[path] = self._shipped.get(path, source) == source, source
+            return is_same
+        return self._link.ask(PinSource(self._environments.base.code_version, path, source)) is None

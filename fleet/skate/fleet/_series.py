@@ -165,7 +165,7 @@ def check_gaps(counts: Counter[str], settings: Settings) -> None:
     """Refuse a table that lacks too much to be filled in unasked."""
     if not settings.asks_about_gaps:
         return
-    if counts["stopped"] > _FEW_GAPS_SHARE * counts["series"]:
+    if 0 < counts["stopped"] >= counts["series"] / 2:  # fewer are closed shops or discontinued items, and so inactive
         raise DataError(
             f"{counts['stopped']:,} of the {counts['series']:,} series end well before the table does. If an absent "
             f"row means that nothing was sold, pass {option('missing', 'zero')}. If each series has a time of its "

@@ -33,9 +33,10 @@ def verdict(app: App, release: Release, before: Release | None) -> str:
 
 
 def is_in_doubt(app: App) -> bool:
-    """Whether the live release has failed in a way that it has not lived down."""
+    """Whether the live release has failed in a way that it has not lived down. One lost replica may be chance."""
     plans = app.live.plans.values() if app.live else ()
-    return any(plan.version in app.strikes or app.failure_of(plan) for plan in plans)
+    repeated = {version for version, strikes in app.strikes.items() if strikes.count > 1}
+    return any(plan.version in repeated or app.failure_of(plan) for plan in plans)
 
 
 def observe(app: App, now: float) -> None:
