@@ -71,6 +71,33 @@ def with_a_probe():
     steps(model, after=lambda step: steps(nn.Linear(4, 4)))
 
 
+KEPT = []
+
+
+def with_living_probes(make=lambda: nn.Linear(4, 4)):
+    model = prepare_model(network())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        steps(model, 1, optimizer)
+        KEPT.append(torch.optim.SGD((probe := make()).parameters(), 0.1))
+        steps(probe, optimizer=KEPT[-1])
+        rank_session().backend.sample_weights()  # as a report does
+
+
+def second_network(has_new_optimizers=False):
+    critic = network(1)
+    optimizer = None if has_new_optimizers else torch.optim.SGD(critic.parameters(), 0.1)
+    steps(prepare_model(network()), after=lambda step: steps(critic, 1, optimizer))
+
+
+def second_stage():
+    steps(prepare_model(network()))
+    optimizer = torch.optim.SGD((student := network(1)).parameters(), 0.1)
+    for _ in range(2):
+        steps(student, optimizer=optimizer)
+        rank_session().backend.sample_weights()
+
+
 def zero():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -100,6 +127,9 @@ MISTAKES = {
     "the inner module": lambda: steps(prepare_model(network()).module),
     "a part outside": lambda: steps(nn.Sequential(nn.Linear(4, 4), prepare_model(network()))),
     "by hand, from different weights": lambda: by_hand(rank()),
+    "second network": second_network,
+    "second network with new optimizers": lambda: second_network(True),
+    "second stage": second_stage,
 }
 SOUND = {
     "prepared": lambda: steps(prepare_model(network(rank()))),
@@ -109,6 +139,8 @@ SOUND = {
         each.__name__: each
         for each in (by_hand, local_sgd, fused_by_hand, federated, changed_by_rank_zero, with_a_probe, zero, uneven)
     },
+    "living probes": with_living_probes,
+    "probes of the same shapes": lambda: with_living_probes(network),
     "inputs only": inputs_only,
     "fused": fused,  # last, since it holds for the rest of the run
 }
@@ -131,6 +163,13 @@ def verdicts(shared, tmp_path_factory):
 @pytest.mark.parametrize("case", MISTAKES)
 def test_a_mistake_is_found(verdicts, case):
     assert "drifted apart" in verdicts[case]
+
+
+def test_the_error_names_the_model_and_leads_with_its_remedy(verdicts):
+    first, remedy, _ = verdicts["second network"].splitlines()
+    assert "shapes [(4, 4), (4,), (4, 4), (4,)], which SGD updates at" in first and "test_drift.py:" in first
+    assert remedy.startswith("Another model is the same")
+    assert verdicts["the inner module"].splitlines()[1].startswith("Call what prepare_model returned")
 
 
 @pytest.mark.parametrize("case", SOUND)

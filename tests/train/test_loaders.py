@@ -16,11 +16,20 @@ from torch.utils import data
 from skate import train
 from skate.train.torch import _loaders, enable_reproducibility, prepare_data_loader, prepare_model
 from skate.train.torch._dealing import Dealer, digest
+from skate.train.torch._epochs import Place
 from train.training import column, die, first_time, gather, rank, trainer
 
 
 def items(loader):
     return [item for batch in loader for item in batch.tolist()]
+
+
+def trained_on(loader, model):
+    return [item for batch in loader for item in (model(torch.ones(1)).backward(), batch.tolist())[1]]
+
+
+def step_alone():
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1).step()
 
 
 def prepared(*args, **options):
@@ -32,7 +41,7 @@ def prepared(*args, **options):
 def test_ranks_get_equally_many_batches_and_a_sample_twice_only_if_they_must(ranks, size):
     for total, pads, drop_last in itertools.product(range(45), [False, True], [False, True]):
         dealers = [Dealer(each, ranks, size, drop_last) for each in range(ranks)]
-        shares = [list(dealer.batches(range(total), pads)) for dealer in dealers]
+        shares = [list(dealer.batches(range(total), pads.__bool__)) for dealer in dealers]
         assert {len(share) for share in shares} == {dealers[0].count_batches(total)}
         assert all(0 < len(batch) <= size for share in shares for batch in share)
         dealt = sorted(item for share in shares for batch in share for item in batch)
@@ -45,6 +54,8 @@ def test_ranks_get_equally_many_batches_and_a_sample_twice_only_if_they_must(ran
             assert len({tuple(map(len, share)) for share in shares}) == 1
         elif size > 1 and total >= ranks:
             assert dealt == list(range(total))
+            if size > 2 and ranks < total % (size * ranks) < total:
+                assert min(len(batch) for share in shares for batch in share) > 1
 
 
 class OwnGenerator(data.Sampler):
@@ -98,14 +109,21 @@ SHUFFLING = {
 
 
 def three_epochs_of_each():
-    orders = {}
+    orders, model = {}, prepare_model(torch.nn.Linear(1, 1))
     for name, make in SHUFFLING.items():
         loader, epochs = make(), []
         for epoch in range(3):
-            if rank() == 0 and epoch:
+            if rank() == 0:
                 next(iter(loader))  # as if to log some samples
-            epochs.append(items(loader))
+                items(loader)  # or to count the classes
+                for _ in range(epoch):  # or to fit a probe
+                    items(loader), step_alone()
+            if epoch == 2:
+                gather(None)
+            epochs.append(trained_on(loader, model))
         loader.sampler.set_epoch(7)
+        if rank() == 0:
+            items(loader)
         orders[name] = gather((len(loader), [*epochs, items(loader)]))
     return orders
 
@@ -125,6 +143,36 @@ def test_unseeded_ranks_share_out_each_epoch_in_a_new_order(orders, kind):
     assert len(set(map(tuple, first))) == len(set(map(tuple, second))) == 4
 
 
+def test_passes_without_steps_cover_every_sample_in_new_orders_whoever_reads_alone(shared, fit):
+    def loop():
+        loader, seen = prepared(range(40), 4, shuffle=True), []
+        for epoch in range(4):
+            if rank() == epoch % 2:
+                with torch.set_grad_enabled(epoch < 2):
+                    items(loader)
+            seen.append(gather(items(loader)))
+        return seen
+
+    seen = fit(loop).return_value
+    assert [sorted(one + other) for one, other in seen] == [list(range(40))] * 4
+    assert len({tuple(order) for both in seen for order in both}) == 8
+
+
+def test_an_unshuffled_pass_is_padded_if_it_trains(shared, fit):
+    def loop():
+        model, sizes = prepare_model(torch.nn.BatchNorm1d(1)), []
+        for total in (11, 19):
+            sizes.append([])
+            for x in prepared(torch.randn(total, 1), 4):
+                model(x).sum().backward()
+                sizes[-1].append(len(x))
+        return gather(sizes), gather(items(prepared(range(19), 4)))
+
+    sizes, scored = fit(loop).return_value
+    assert sizes == [[[3, 3], [4, 4, 2]]] * 2
+    assert sorted(itertools.chain(*scored)) == list(range(19))
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_order_follows_the_seed_and_set_epoch(shared, fit, ranks):
     def order(seed, **options):
@@ -141,6 +189,7 @@ def test_the_order_follows_the_seed_and_set_epoch(shared, fit, ranks):
         assert any(a.tolist() != b.tolist() for a, b in zip(first, first, strict=True))
         assert next(iter(first)).tolist() != next(iter(first)).tolist()
         chosen = [(first.sampler.set_epoch(epoch), items(first))[1] for epoch in (3, 4, 3)]
+        step_alone(), gather(None)
         assert chosen[0] == chosen[2] != chosen[1] == items(first)
         for options in ({}, {"sampler": [1, 2]}, {"batch_sampler": [[1], [2]]}, {"sampler": OwnGenerator()}):
             prepared(range(40), **options).sampler.set_epoch(1)
@@ -156,12 +205,14 @@ def test_the_order_follows_the_seed_and_set_epoch(shared, fit, ranks):
 def test_a_restarted_run_goes_on_with_the_orders_that_it_would_have_had(shared, fit, tmp_path):
     def loop(config):
         loader = prepared(range(40), 4, shuffle=True)
-        checkpoint = train.get_checkpoint()
+        next(iter(loader)), items(loader)
+        model, checkpoint = prepare_model(torch.nn.Linear(1, 1)), train.get_checkpoint()
         for epoch in range(checkpoint.to_dict()["epoch"] + 1 if checkpoint else 0, 3):
-            train.report({"order": items(loader)})
+            train.report({"order": trained_on(loader, model) + trained_on(loader, model)})
             if (epoch, rank()) == (1, 1) and first_time(config["marker"]):
                 die()
             train.report({"order": None}, train.Checkpoint.from_dict({"epoch": epoch}))
+            next(iter(loader))
 
     options = {"train_loop_config": {"marker": tmp_path / "failed"}, "max_failures": 1}
     shaken, steady = (column(fit(loop, storage_path=tmp_path / each, **options), "order") for each in "ab")
@@ -230,6 +281,14 @@ def test_an_order_may_be_larger_than_the_store_takes_at_once(shared, fit):
         return gather(length), store.num_keys() - min(keys)
 
     assert fit(loop, 3).return_value == ([9 * 2**20] * 3, 0)
+
+
+def test_the_first_rank_at_a_place_decides_and_old_places_are_forgotten(shared, fit):
+    def loop():
+        agree = _loaders.Agreement("loader")
+        return [agree(Place(0, 0, exchanges), count) for count, exchanges in enumerate([0, 0, 10**6, 0])]
+
+    assert fit(loop, 1).return_value == [0, 0, 2, 3]
 
 
 def test_a_rank_that_prepares_a_shuffling_loader_alone_is_named(shared, fit):

@@ -7,7 +7,7 @@ import io
 import itertools
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,19 +23,22 @@ class Dealer:
     batch_size: int = 1
     drop_last: bool = False
 
-    def batches(self, items: Iterable[Any], pads: bool) -> Iterator[list[Any]]:
-        """With `pads`, the first items come again until the last batches are of one size.
+    def batches(self, items: Iterable[Any], pads: Callable[[], bool] = lambda: False) -> Iterator[list[Any]]:
+        """If `pads` says so near the end, the first items come again until the last batches are of one size.
 
-        Without it, that happens only if a rank would otherwise lack a batch.
+        Otherwise that happens only if a rank would lack a batch.
         """
         items, ranks, size = iter(items), self.world_size, self.batch_size * self.world_size
         step = list(itertools.islice(items, size))
-        first, pads = step[:ranks], self._pads(pads)
+        first = step[:ranks]
         while step:
             following = list(itertools.islice(items, size))
-            if not pads and 0 < len(following) < ranks:  # too few for a batch each, so each saves one item for it
+            is_padded = len(following) < size and self._pads(pads())
+            # Each saves an item for the last step if one would have none, or only one, which batch norm refuses.
+            is_scarce = 0 < len(following) < ranks or (ranks < len(following) < 2 * ranks and self.batch_size > 2)
+            if is_scarce and not is_padded:
                 step, following = step[:-ranks], step[-ranks:] + following
-            if pads or len(step) < ranks:
+            if is_padded or len(step) < ranks:
                 step += itertools.islice(itertools.cycle(first), -len(step) % ranks)
             if len(step) == size or not self.drop_last:
                 yield step[self.rank :: ranks]

@@ -30,6 +30,12 @@ class Sample:
     now: Values
     trail: Sequence[int]
     """A hash of one parameter before each of the last `PATIENCE_STEPS` steps."""
+    description: str = ""
+    is_prepared: bool = False
+    is_brief: bool = False
+    """Whether it is small or was soon fitted, and that between two reports."""
+    alternates_with: Collection[int] = ()
+    """The models that took steps between this one's."""
 
 
 Samples = Mapping[int, Sample] | None
@@ -47,12 +53,21 @@ class DriftCheck:
         if self._is_deliberate or len(known) < len(ranks):
             return None
         is_result = files is None or any(each is not None for each in files)
-        for key, first in known[0].items():
-            if all(key in samples for samples in known) and (is_result or first.steps >= PATIENCE_STEPS):
-                for rank, samples in enumerate(known[1:], 1):
-                    if _has_drifted(first, samples[key]):
-                        return _explain(first, rank)
+        shared = {key: first for key, first in known[0].items() if all(key in samples for samples in known)}
+        strays = {
+            key: next((rank for rank in range(1, len(known)) if _has_drifted(first, known[rank][key])), 0)
+            for key, first in shared.items()
+        }
+        together = {key for key, rank in strays.items() if not rank}
+        for key, first in shared.items():
+            if strays[key] and (is_result or first.steps >= PATIENCE_STEPS) and not _is_aside(first, together):
+                return _explain(first, strays[key], has_company=bool(together))
         return None
+
+
+def _is_aside(sample: Sample, together: set[int]) -> bool:
+    """A probe is fitted in one go while the real model rests. A GAN's second network takes turns with the first."""
+    return bool(together) and sample.is_brief and not sample.is_prepared and together.isdisjoint(sample.alternates_with)
 
 
 def _each_has_its_own(files: Sequence[Collection[str] | None]) -> bool:
@@ -81,11 +96,22 @@ def _apart(one: Values, other: Values, at_start: Values) -> set[int]:
     }
 
 
-def _explain(sample: Sample, rank: int) -> str:
+def _explain(sample: Sample, rank: int, has_company: bool) -> str:
+    if sample.is_prepared:
+        remedy = (
+            "Call what prepare_model returned, not the module inside it, and give it all that the optimizer trains."
+        )
+    elif has_company:
+        remedy = "Another model is the same on all ranks. To train this one together too, pass it to prepare_model."
+    else:
+        remedy = (
+            "To train one model, use `model = prepare_model(model)`, and call what that returns. With Lightning, pass "
+            "strategy=RayDDPStrategy(). With Accelerate, pass the model to accelerator.prepare()."
+        )
+    own = "If each rank is meant to have its own, as with a probe, call prepare_model(model, parallel_strategy=None)."
+    remedies = [own, remedy] if has_company and not (sample.is_prepared or sample.alternates_with) else [remedy, own]
     return (
-        f"The ranks have drifted apart: each is training a model of its own. By step {sample.steps} of an optimizer of "
-        f"{sample.size:,} weights, rank {rank} has other weights than rank 0, and nothing has brought them together.\n"
-        "To train one model, use `model = prepare_model(model)`, and call what that returns, not the module inside it. "
-        "With Lightning, pass strategy=RayDDPStrategy(). With Accelerate, pass the model to accelerator.prepare().\n"
-        "If the ranks are meant to differ, say so with prepare_model(model, parallel_strategy=None)."
+        f"The ranks have drifted apart: each is training a model of its own. It has {sample.size:,} weights, "
+        f"{sample.description}. By step {sample.steps}, rank {rank} has other weights than rank 0, and nothing has "
+        "brought them together.\n" + "\n".join(remedies)
     )

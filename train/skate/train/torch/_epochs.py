@@ -5,53 +5,103 @@ from __future__ import annotations
 import contextlib
 import operator
 import random
+import threading
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 from skate.train._rank import rank_session
+from skate.train.torch._activity import Activity
 
-_PASSES_PER_REPORT = 1009
+_EPOCHS_PER_REPORT = 1009
+_MOST_LOOKS = 4
+"""A program that makes more passes than this without a step trains in some way that cannot be seen."""
+
+
+class Turn(NamedTuple):
+    epoch: int
+    """The same on every rank. It decides which samples each gets."""
+    repeats: int
+    """How many passes this rank has made in that epoch already."""
+
+
+class Place(NamedTuple):
+    """A point of the program, by what one rank cannot change by reading or stepping alone."""
+
+    sets: int
+    first_epoch: int
+    exchanges: int
 
 
 class Epochs:
-    """Until `set` is called, the count starts afresh from the number of the run's reports.
+    """An epoch ends once the rank has trained, so a pass that only reads, perhaps on one rank, ends none.
 
-    A resumed run knows that number, so it goes on with the orders that it would have had. And ranks that have made
-    unequally many passes agree again after the next report.
+    Until `set` is called, the count starts afresh from the number of the run's reports. A resumed run knows that
+    number, so it goes on with the orders that it would have had.
     """
 
     def __init__(self) -> None:
-        self.changes = 0
-        self._next = self._looks = self._reports = 0
-        self._last = 0, 0
-        self._is_set = False
+        self.agree: Callable[[Place, int], int] | None = None
+        """Given a place in the program and this rank's count, the count that all ranks use there."""
+        self._thread = threading.get_ident()
+        self._reports, self._sets = _count_reports(), 0
+        self._trains_in_passes = False
+        self._start(self._reports * _EPOCHS_PER_REPORT, is_given=self._reports > 0)
 
     def set(self, epoch: int) -> None:
-        self._next, self._looks, self._is_set = operator.index(epoch), 0, True
-        self.changes += 1
+        self._sets += 1
+        self._start(operator.index(epoch), is_given=True)
+
+    def _start(self, epoch: int, is_given: bool) -> None:
+        self._first = self._epoch = epoch
+        self._looks_left = _MOST_LOOKS if is_given or self._trains_in_passes else 0
+        self._steps: int | None = None
+        self._is_over = False
+        self._passes: Counter[bool] = Counter()
+        """Those of this epoch, by whether gradients were enabled, so that scoring leaves training's order alone."""
+
+    @property
+    def is_in_background(self) -> bool:
+        """Such a thread begins a pass at no fixed point of training."""
+        return threading.get_ident() != self._thread
 
     @property
     def upcoming(self) -> int:
-        if not self._is_set and (reports := _count_reports()) != self._reports:
-            self._reports, self._next, self._looks = reports, reports * _PASSES_PER_REPORT, 0
-        return self._next
+        if not self._sets and (reports := _count_reports()) != self._reports:
+            self._reports = reports
+            self._start(reports * _EPOCHS_PER_REPORT, is_given=False)
+        epoch = self._epoch
+        if self._steps is None:
+            return epoch
+        return epoch + (self._is_over or self.is_in_background or self._steps != Activity.of(rank_session()).steps)
 
-    def begin(self) -> tuple[int, int]:
-        """The number of a new pass, and how often it has been begun and taken back."""
-        self._last = self.upcoming, self._looks
-        self._next, self._looks = self._next + 1, 0
-        self.changes += 1
-        return self._last
+    def begin(self) -> Turn:
+        epoch, now = self.upcoming, Activity.of(rank_session())
+        if self.agree is not None:  # counts differ if one rank has fitted something on the side
+            epoch = self.agree(Place(self._sets, self._first, now.exchanges), epoch)
+        if epoch != self._epoch:
+            self._epoch, self._looks_left = epoch, 0
+            self._passes.clear()
+        self._steps, self._is_over = now.steps, False
+        self._passes[torch.is_grad_enabled()] += 1
+        return Turn(epoch, self._passes[torch.is_grad_enabled()] - 1)
 
-    def take_back(self, most_looks: int) -> None:
-        """The last pass was only a look at one batch, which one rank may take without the others."""
-        number, looks = self._last
-        if looks < most_looks and self._next == number + 1:
-            self._next, self._looks = number, looks + 1
+    def end(self, before: Activity, after: Activity) -> None:
+        """A pass has been dropped. These are from when it began and when it was last read."""
+        if before.steps != after.steps:
+            self._trains_in_passes = True
+        elif not torch.is_grad_enabled():
+            return
+        elif not self._looks_left:
+            self._is_over |= before.exchanges != after.exchanges  # the ranks average and update by hand
+        elif self._passes[True]:
+            # A resumed run must have the same first order, whichever looks it has skipped or taken again.
+            self._looks_left -= 1
+            self._passes[True] -= 1
 
 
 def _count_reports() -> int:

@@ -9,17 +9,15 @@ from typing import Any
 
 from torch.utils import data
 
-from skate.train._rank import rank_session
+from skate.train._rank import RankSession, rank_session
 from skate.train.torch import _samplers
+from skate.train.torch._activity import Activity
 from skate.train.torch._dealing import Dealer
-from skate.train.torch._epochs import Epochs
+from skate.train.torch._epochs import Epochs, mix
 from skate.train.torch._moving import to_device
-from skate.train.torch._peers import Peers
+from skate.train.torch._peers import Agreement, Peers
 from skate.train.torch._proxy import Proxy
 from skate.train.torch._streams import Stream
-
-_MOST_LOOKS = 16
-"""A program that takes the first batch more often than this is training on it, and so needs new draws."""
 
 
 def prepare(loader: Any, divides: bool, device: Any, non_blocking: bool) -> Any:
@@ -49,11 +47,13 @@ def _changes(loader: Any, epochs: Epochs, divides: bool) -> dict[str, Any]:
         # A loader divides a DataPipe by itself.
         if group is None or isinstance(loader.dataset, data.IterDataPipe):
             return {}
-        Peers(group)
+        epochs.agree = Peers(group).first_count
         return {"skate_stream": Stream(loader, dealer, epochs)}
     has_own_batches = loader.batch_sampler is not None and loader.batch_size is None
     sampler = loader.batch_sampler if has_own_batches else loader.sampler
     if _samplers.is_distributed(sampler):
+        if session and world_size > 1:
+            epochs.agree = Agreement(_name_alike(loader, session))
         return {"skate_before_pass": _EpochSetter(sampler, epochs)}
     if group and _samplers.is_shard(loader.dataset, group):
         return {}
@@ -66,6 +66,13 @@ def _changes(loader: Any, epochs: Epochs, divides: bool) -> dict[str, Any]:
         return _with_sampler(loader, sampler, data.BatchSampler) if group else {}
     share = _samplers.Share(sampler, dealer, epochs, peers, nature)
     return {"skate_before_pass": share.settle_seed, **_with_sampler(loader, share, _samplers.Batches)}
+
+
+def _name_alike(loader: Any, session: RankSession) -> str:
+    """A name that the other ranks give their copies too, though one of them may have further loaders."""
+    kind = f"loader of {_samplers.length_of(loader.dataset)} by {loader.batch_size}"
+    session.state[kind] = session.state.get(kind, 0) + 1
+    return f"{kind}, {session.state[kind]}"
 
 
 def count_new_batches(loader: Any) -> int | None:
@@ -91,11 +98,9 @@ class _Outer(data.DataLoader):  # type: ignore[misc]
     skate_move: Callable[[Any], Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        epochs = self.skate_epochs or Epochs()
-        changes = epochs.changes
         if self.skate_before_pass:
             self.skate_before_pass()
-        return _Pass(self, super().__iter__(), epochs, changes)
+        return _Pass(self, super().__iter__(), self.skate_epochs or Epochs())
 
 
 class _Inner(data.DataLoader):  # type: ignore[misc]
@@ -123,9 +128,10 @@ def _prepared_class(kind: type) -> type:
 
 
 class _Pass:
-    def __init__(self, loader: Any, batches: Iterator[Any], epochs: Epochs, changes_before: int) -> None:
+    def __init__(self, loader: Any, batches: Iterator[Any], epochs: Epochs) -> None:
         self._loader, self._batches, self._move = loader, batches, loader.skate_move
-        self._epochs, self._changes_before, self._asked = epochs, changes_before, 0
+        self._epochs, self._began = epochs, Activity.of(rank_session())
+        self._latest: Activity | None = None
 
     def __iter__(self) -> _Pass:
         return self
@@ -134,13 +140,14 @@ class _Pass:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        self._asked += 1
+        if self._latest is None or self._latest.steps == self._began.steps:
+            self._latest = Activity.of(rank_session())
         batch = next(self._batches)
         return batch if self._move is None else self._move(batch)
 
     def __del__(self) -> None:
-        if self._asked <= 1 and self._epochs.changes == self._changes_before + 1:
-            self._epochs.take_back(_MOST_LOOKS)
+        if self._latest is not None:
+            self._epochs.end(self._began, self._latest)
 
 
 class _Counted(int):
@@ -159,7 +166,9 @@ class _EpochSetter:
 
     def __call__(self) -> None:
         if isinstance(getattr(self._sampler, "epoch", None), _Counted):
-            self._sampler.set_epoch(_Counted(self._epochs.begin()[0]))
+            epoch, repeats = self._epochs.begin()
+            # Among several ranks, an epoch that the others do not have would overlap their shares.
+            self._sampler.set_epoch(_Counted(mix(epoch, repeats) if repeats and not self._epochs.agree else epoch))
 
 
 class _TakesEpoch(Proxy):

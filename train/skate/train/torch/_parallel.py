@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn import parallel
 
 from skate.train._rank import rank_session
-from skate.train.torch import _averaging
+from skate.train.torch import _averaging, _weights
 from skate.train.torch._backend import TorchBackend
 
 
@@ -35,6 +35,7 @@ def replicate(model: Any, device: Any, options: dict[str, Any]) -> Any:
     if device.type == "cuda" and {parameter.device for parameter in model.parameters()} == {device}:
         options = {"device_ids": [device], "output_device": device} | options
     model = DistributedDataParallel(model, **options)
+    _weights.note_prepared(model)
     speed_up(model)
     return model
 

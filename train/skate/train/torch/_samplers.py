@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import heapq
 import itertools
-from collections import deque
+import random
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from skate.train._rank import RankSession
+from skate.train._rank import RankSession, rank_session
+from skate.train.torch._activity import Activity
 from skate.train.torch._dealing import Dealer, digest
-from skate.train.torch._epochs import Epochs, Randomness, choose_seed, mix
+from skate.train.torch._epochs import Epochs, Place, Randomness, choose_seed, mix
 from skate.train.torch._peers import Peers, gather
 from skate.train.torch._proxy import Proxy
 
@@ -37,13 +38,15 @@ class Share(Proxy, data.DistributedSampler):  # type: ignore[misc]
     def __init__(self, sampler: Any, dealer: Dealer, epochs: Epochs, peers: Peers | None, nature: Nature) -> None:
         super().__init__(sampler, rank=dealer.rank, num_replicas=dealer.world_size, shuffle=nature.is_random)
         self.__dict__.update(dealer=dealer, _epochs=epochs, _peers=peers, _nature=nature, _seed=None, _sent=None)
+        if peers is not None and (nature.is_random or not nature.is_repeatable):
+            epochs.agree = peers.first_count if nature.is_repeatable else self._follow_rank_zero
 
     @property
     def epoch(self) -> int:
         return int(self._epochs.upcoming)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. Those after it go on from there."""
+        """Choose the order of the next pass. Later epochs go on from there."""
         self._epochs.set(epoch)
         if hasattr(self.original, "set_epoch"):
             self.original.set_epoch(epoch)
@@ -55,30 +58,50 @@ class Share(Proxy, data.DistributedSampler):  # type: ignore[misc]
         return itertools.chain.from_iterable(self.batches())
 
     def batches(self) -> Iterator[list[Any]]:
-        number, looks = self._epochs.begin()
-        batches = self.dealer.batches(self._draw(number), self._pads())
-        if self.shuffle and looks:  # each look shows other samples of the same share, in batches of the usual sizes
-            head = list(itertools.islice(batches, looks + 1))
-            items = deque(itertools.chain.from_iterable(head))
-            items.rotate(-looks * self.dealer.batch_size)
-            yield from ([items.popleft() for _ in batch] for batch in head)
+        (epoch, repeats), session = self._epochs.begin(), rank_session()
+        began, pads = Activity.of(session), self._pads()
+
+        def is_training() -> bool:
+            return pads or all(then != now for then, now in zip(began, Activity.of(session), strict=True))
+
+        # Another draw would overlap the other ranks' shares, which does no harm if samples may come twice anyway.
+        may_redraw = self.dealer.world_size == 1 or getattr(_innermost(self.original), "replacement", False) is True
+        batches = self.dealer.batches(self._draw(epoch, repeats if may_redraw else 0), is_training)
+        if self.shuffle and repeats and not may_redraw:
+            batches = self._reorder(list(batches), random.Random(mix(self.settle_seed(), epoch, repeats)))
         yield from batches
+
+    def _reorder(self, batches: list[list[Any]], generator: random.Random) -> Iterator[list[Any]]:
+        """The same share in another order. A sampler of the user's may have chosen which samples go together."""
+        if known_nature(self.original):
+            items = list(itertools.chain.from_iterable(batches))
+            generator.shuffle(items)
+            return ([items.pop() for _ in batch] for batch in batches)
+        full = [batch for batch in batches if len(batch) == self.dealer.batch_size]
+        return iter(generator.sample(full, len(full)) + batches[len(full) :])
+
+    def _follow_rank_zero(self, place: Place, epoch: int) -> int:
+        assert self._peers is not None
+        return epoch if self._epochs.is_in_background else self._peers.count_of_rank_zero(place, epoch)
 
     def settle_seed(self) -> int:
         """This waits for the first pass, since a program may make its loaders before it gives a seed."""
         if self._seed is None:
             self._seed = 0
             if self.shuffle:
-                own = choose_seed(getattr(_innermost(self.original), "generator", None), _length(self.original))
+                own = choose_seed(getattr(_innermost(self.original), "generator", None), length_of(self.original))
                 self._seed = self._peers.from_rank_zero("seed", lambda: own) if self._peers else own
         return self._seed
 
     def _pads(self) -> bool:
-        """A repeat does training no harm, and some losses need batches of one size. It would falsify a metric."""
+        """A repeat does training no harm, and some losses need batches of one size. It would falsify a metric.
+
+        This is what can be told before a pass. One that does not shuffle shows that it is training by its steps.
+        """
         return bool(self.shuffle and torch.is_grad_enabled())
 
-    def _draw(self, number: int) -> Iterable[Any]:
-        seed = mix(self.settle_seed(), number)
+    def _draw(self, number: int, repeats: int) -> Iterable[Any]:
+        seed = mix(self.settle_seed(), number, repeats)
         if self._peers is None or self._nature.is_repeatable:
             return _draw(self.original, seed)
         if self._sent is None or self._sent[0] != number:
@@ -128,7 +151,7 @@ def known_nature(sampler: Any) -> Nature | None:
 
 def survey(sampler: Any, dataset: Any) -> Nature | None:
     """Every rank calls this. Give None if each has samples of its own already."""
-    length, known = _length(dataset), known_nature(sampler)
+    length, known = length_of(dataset), known_nature(sampler)
     if known and type(_innermost(sampler)) is not data.SubsetRandomSampler:
         return known if len(set(gather(length))) == 1 else None
     lengths, trials = zip(*gather((length, _try_out(sampler))), strict=True)
@@ -192,7 +215,7 @@ def _innermost(sampler: Any) -> Any:
     return _innermost(sampler.sampler) if type(sampler) is data.BatchSampler else sampler
 
 
-def _length(items: Any) -> int:
+def length_of(items: Any) -> int:
     try:
         return len(items)
     except TypeError:  # a batch sampler has the method even if its sampler has not

@@ -81,7 +81,7 @@ class _Reader:
             head = list(itertools.islice(items, _COMPARED_ITEMS if self._is_batched else _COMPARED_BATCHES))
             items = self.begun = itertools.chain(head, items)
             yield _Head(list(map(digest, head)))
-        for batch in self._dealer.batches(items, pads=False):
+        for batch in self._dealer.batches(items):
             yield batch if self._is_batched else batch[0]
 
     def _read(self) -> Iterator[Any]:
