@@ -123,8 +123,6 @@ def test_one_number_is_a_score_in_any_wrapping_and_after_being_stored(value):
         ({"loss": np.zeros(2)}, "Report one number"),
         ({"loss": 1j}, "Report one number"),
         ({"loss": {"val": 0.5}}, "such as 'loss/val'"),
-        ({"val": {"loss": 0.5}}, "gave 'val/loss'"),
-        ({"Loss": 0.5}, "gave 'Loss'"),
     ],
 )
 def test_a_score_that_cannot_be_ranked_is_refused_and_never_pruned(metrics, complaint):

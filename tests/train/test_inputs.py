@@ -3,6 +3,8 @@
 import functools
 import json
 import threading
+import time
+from datetime import datetime, timezone
 
 import numpy as np
 import pandas as pd
@@ -84,6 +86,20 @@ def test_a_methods_object_and_the_names_of_datasets_count_and_no_text_is_stored(
     phrases = ["the dataset 'a' is missing", "the dataset 'b' is new", "the loop's object has changed"]
     assert changed_inputs(old, new) == phrases
     assert "secret" not in json.dumps(old)
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [time.time, time.time_ns, time.monotonic, time.perf_counter, datetime.now, lambda: datetime.now(timezone.utc)],
+)
+def test_a_clock_reading_is_no_input(clock):
+    for wrap in (lambda value: value, Job, lambda value: {"start": value}):
+        assert fingerprint(wrap(clock())) == fingerprint(wrap(clock()))
+    assert fingerprint({"start": clock(), "rate": 1}) != fingerprint({"start": clock(), "rate": 2})
+
+
+def test_other_times_and_round_numbers_are_inputs():
+    assert all(map(fingerprint, [time.time() - 10**7, datetime(2020, 1, 1), datetime.max, time.monotonic() // 1]))
 
 
 def test_what_cannot_be_read_is_not_compared():

@@ -233,6 +233,18 @@ def test_changed_settings_under_one_name_are_refused_and_nothing_is_touched(fit,
     assert files() == before
 
 
+@pytest.mark.parametrize(("name", "kept", "warnings"), [("loss", [1, 3], 1), ("Loss", [0, 1, 2, 3], 2)])
+def test_a_score_may_come_late_beside_a_variant_of_its_name(fit, caplog, name, kept, warnings):
+    def loop():
+        for epoch in range(4):
+            report_files({"epoch": epoch, "train/loss": 1} | ({name: epoch} if epoch % 2 else {}), {})
+
+    result = fit(loop, 1, checkpoint_config=train.CheckpointConfig(1, "loss", "min"), stop={"loss": 9})
+    assert [metrics["epoch"] for _, metrics in result.best_checkpoints] == kept
+    assert caplog.text.count("checkpoint_score_attribute is 'loss', but") == warnings
+    assert caplog.text.count("stop names 'loss', but so far report() gave only 'train/loss'") == 1
+
+
 def test_a_finished_run_refuses_other_inputs_and_a_failed_one_takes_a_fix(fit, tmp_path):
     def run(rows, divisor):
         def loop():

@@ -65,6 +65,18 @@ def test_a_score_that_cannot_be_ranked_fails_its_report(fit, trainable, options,
     assert "names 'loss', but report() gave" in str(result.error) and kept(result) == checkpoints
 
 
+@pytest.mark.parametrize(("name", "checkpoints"), [("loss", [1, 3]), ("Loss", [0, 1, 2, 3])])
+def test_a_score_may_come_late_beside_a_variant_of_its_name(fit, caplog, recwarn, name, checkpoints):
+    def trainable(config):
+        for n in range(4):
+            metrics = {"train/loss": 1} | ({name: n} if n % 2 else {})
+            tune.report(metrics, checkpoint=tune.Checkpoint.from_dict({"loss": n}))
+
+    (result,) = fit(trainable, checkpoint_config=tune.CheckpointConfig(1, "loss", "min"))
+    assert (result.error, kept(result)) == (None, checkpoints)
+    assert name == "loss" or "checkpoint_score_attribute" in caplog.text + "".join(str(w.message) for w in recwarn)
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -19,7 +19,7 @@ from skate.train._checkpoint import Checkpoint
 from skate.train._delivery import Inbox, Parcel, if_portable, pack
 from skate.train._group import HopelessError, Listener, WorkerGroup
 from skate.train._merging import Files, contested, destinations
-from skate.train._metrics import ScoreError, check_score, flatten, score
+from skate.train._metrics import ScoreError, check_score, flatten, score, variant
 from skate.train._progress import ProgressDisplay
 from skate.train._rank import Compare, Latest, Report, Upload, rank_session
 from skate.train._records import Records
@@ -57,6 +57,7 @@ class Controller(Listener):
         self._packed: Parcel | None = None
         self._reports: list[Report] = []
         self._size, self._sized_at = 0, 0.0
+        self._doubted_limits: set[str] = set()
 
     def run(self) -> Result:
         try:
@@ -178,9 +179,18 @@ class Controller(Listener):
                 check_rankable(row, self._config.checkpoint_config)
             for metric in flatten(stop) if isinstance(stop, Mapping) else ():
                 check_score(row, metric, "stop")
+                self._doubt_limit(row, metric)
         except ScoreError as error:
             return error
         return None
+
+    def _doubt_limit(self, row: Mapping[str, Any], metric: str) -> None:
+        if metric not in self._doubted_limits and (other := variant(row, metric)):
+            self._doubted_limits.add(metric)
+            if all(score(each, metric) is None for each in self._records.history.rows):
+                logger.warning(
+                    "stop names %r, but so far report() gave only %r, which will not stop it.", metric, other
+                )
 
     def _checkpoint_name(self) -> str:
         names = {report.checkpoint_dir_name for report in self._reports if report.files is not None}

@@ -11,9 +11,13 @@ import functools
 import hashlib
 import inspect
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime, timezone
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+import psutil
 
 import skate
 from skate.train._settings import tensor_bytes
@@ -21,6 +25,9 @@ from skate.train._settings import tensor_bytes
 _DATASET = "the dataset "
 _MOST_FETCHED_BYTES = 64 * 2**20
 _SIMPLE = frozenset({type(None), bool, int, float, str, bytes, list, tuple, dict})
+_MOST_FIELDS = 32
+_CLOCK_SLACK_S = 2.0
+"""The system gives the time at which a process began only to about a second."""
 
 
 def describe_inputs(
@@ -45,15 +52,47 @@ def changed_inputs(old: Mapping[str, str | None], new: Mapping[str, str | None])
 
 
 def fingerprint(value: Any) -> str | None:
-    """A number as it is, and anything else as a digest, since text may be a secret. None if it cannot be read."""
+    """A number as it is, and anything else as a digest, since text may be a secret. None if it cannot be read.
+
+    A clock reading is no input, so it is None too. As a field of a small record, such as a timer, it is left out.
+    """
+    if _is_clock_reading(value):
+        return None
     if value is None or type(value) in (bool, float) or (type(value) is int and value.bit_length() <= 64):
         return repr(value)
     digest = _Digest()
     try:
-        _StablePickler(digest).dump(value)
+        _StablePickler(digest, {id(each) for each in _fields(value) if _is_clock_reading(each)}).dump(value)
     except Exception:  # a user's object may raise anything, and that must not keep a run from starting
         return None
     return f"#{digest.hashed.hexdigest()[:16]}"
+
+
+def _fields(value: Any) -> Iterable[Any]:
+    """Not those of anything large or deep: among many numbers, one would match a clock by chance."""
+    fields = value if type(value) in (dict, list, tuple) else getattr(value, "__dict__", ())
+    if len(fields) > _MOST_FIELDS:
+        return ()
+    return fields.values() if isinstance(fields, dict) else fields
+
+
+def _is_clock_reading(value: Any) -> bool:
+    """Whether one of the clocks has shown this since the process began."""
+    if type(value) is datetime:
+        # A naive one is local, or from `utcnow`.
+        readings = [value] if value.tzinfo else [value, value.replace(tzinfo=timezone.utc)]
+        ages_s = [(datetime.now(each.tzinfo) - each).total_seconds() for each in readings]
+    elif type(value) is float:
+        # Soon after booting, the monotonic clocks pass through numbers that a person might choose.
+        clocks = [time.time] if value == round(value, 3) else [time.time, time.monotonic, time.perf_counter]
+        ages_s = [clock() - value for clock in clocks]
+    elif type(value) is int and 10**9 < value < 2**64:
+        ages_s = [(clock() - value) / 1e9 for clock in (time.time_ns, time.monotonic_ns, time.perf_counter_ns)]
+        ages_s = [*ages_s, time.time() - value] if value % 10**6 else []
+    else:
+        return False
+    life_s = time.time() - psutil.Process().create_time() + _CLOCK_SLACK_S
+    return any(0 <= age_s <= life_s for age_s in ages_s)
 
 
 def _captured(loop: Callable[..., Any]) -> dict[str, Any]:
@@ -125,13 +164,15 @@ class _Digest:
 class _StablePickler(pickle.Pickler):
     """Writes a stand-in for whatever a pickle would show differently in each process."""
 
-    def __init__(self, digest: _Digest) -> None:
+    def __init__(self, digest: _Digest, clock_readings: set[int]) -> None:
         super().__init__(digest, protocol=5)
         self.fast = True  # or equal values would differ by which of their parts are one object
-        self._digest = digest
+        self._digest, self._clock_readings = digest, clock_readings
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
+        if self._clock_readings and id(value) in self._clock_readings:
+            return "a clock reading"
         if (kind := type(value)) in _SIMPLE:
             return None
         if isinstance(value, set | frozenset):

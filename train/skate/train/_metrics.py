@@ -76,17 +76,21 @@ def score(metrics: Mapping[str, Any], name: str) -> float | None:
 
 def check_score(metrics: Mapping[str, Any], name: str, option: str) -> None:
     """Raise `ScoreError` unless the metric that `option` names is one number, or has not been measured this time."""
-    if (value := lookup(metrics, name)) is not None:
-        if number(value) is None:
-            remedy = "Report one number, such as float(value) or value.mean()."
-            if isinstance(value, Mapping) and value:
-                remedy = f"Name one number in it, such as {next(iter(flatten(value, f'{name}/')))!r}."
-            raise ScoreError(f"{option} names {name!r}, but report() gave {reprlib.repr(value)} for it. {remedy}")
-    elif name not in (reported := flatten(metrics)):
-        for other, value in reported.items():
-            is_meant = _letters(other) == _letters(name) or other.startswith(f"{name}/") or other.endswith(f"/{name}")
-            if is_meant and number(value) is not None and not other.startswith("config/"):
-                raise ScoreError(f"{option} names {name!r}, but report() gave {other!r}. Use the same name in both.")
+    if (value := lookup(metrics, name)) is not None and number(value) is None:
+        remedy = "Report one number, such as float(value) or value.mean()."
+        if isinstance(value, Mapping) and value:
+            remedy = f"Name one number in it, such as {next(iter(flatten(value, f'{name}/')))!r}."
+        raise ScoreError(f"{option} names {name!r}, but report() gave {reprlib.repr(value)} for it. {remedy}")
+
+
+def variant(metrics: Mapping[str, Any], name: str) -> str | None:
+    """A metric that may have been meant by `name`, if that is missing. It may also be another, as `train/loss` is."""
+    if name in (reported := flatten(metrics)):
+        return None
+    for other in reported:
+        if _letters(other) == _letters(name) or other.startswith(f"{name}/") or other.endswith(f"/{name}"):
+            return other
+    return None
 
 
 def _letters(name: str) -> str:

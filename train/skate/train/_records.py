@@ -86,6 +86,10 @@ def _recover(folder: Folder, manifest: Manifest, entries: Sequence[Entry]) -> No
         recover(folder / entry.name, str(manifest.checkpoints_made))
 
 
+def _reports_of(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    return [{"training_iteration": entry.report} | entry.metrics for entry in entries]
+
+
 class Records:
     def __init__(self, folder: Folder, manifest: Manifest, keeping: CheckpointConfig, lease: Lease | None) -> None:
         self.folder, self._manifest, self._keeping, self._lease = folder, manifest, keeping, lease
@@ -154,8 +158,9 @@ class Records:
         self.history.save()
         entries = [entry for entry in manifest.checkpoints if entry.name != name]
         entries.append(Entry(name, metrics, len(self.history.rows)))
-        reports = [{"training_iteration": entry.report} | entry.metrics for entry in entries]
-        self._warn_without_score(reports)
+        reports = _reports_of(entries)
+        if not self._has_warned_of_score:
+            self._warn_without_score(reports)
         unwanted = surplus(reports, self._keeping)
         manifest.checkpoints = [entry for position, entry in enumerate(entries) if position not in unwanted]
         manifest.discarded = [entries[position].name for position in unwanted]
@@ -172,6 +177,8 @@ class Records:
         manifest = self._manifest
         self._verify_lease()
         manifest.status = status
+        if len(manifest.checkpoints) > 1:  # the first warning has scrolled away, and may have seemed premature
+            self._warn_without_score(_reports_of(manifest.checkpoints))
         self.history.save()
         if error is not None:
             self.folder.write(ERROR_FILE, f"{type(error).__name__}: {error}\n".encode(errors="replace"))
@@ -197,7 +204,7 @@ class Records:
 
     def _warn_without_score(self, reports: Sequence[dict[str, Any]]) -> None:
         wanted = self._keeping.checkpoint_score_attribute
-        if wanted is None or self._has_warned_of_score or self._keeping.num_to_keep is None:
+        if wanted is None or self._keeping.num_to_keep is None:
             return
         if wanted not in (names := {name for report in reports for name in flatten(report)}):
             self._has_warned_of_score = True
