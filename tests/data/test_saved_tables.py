@@ -84,7 +84,7 @@ def test_numbers_as_people_write_them(amounts, cells, delimiter, expected):
         (["1.5", "2", "3", "about 4"], ",", {"null_values": ["about 4"]}, [1.5, 2, 3, None]),
         (["1", "2", "3", "None"], ",", {"null_values": ["None"]}, [1, 2, 3, None]),
         (["1.5", "2.5", "3.5", "4,5"], ";", {"null_values": ["4,5"]}, [1.5, 2.5, 3.5, None]),
-        (["555 123 456", "555 123 457"], ",", {"column_types": {"v": str}}, ["555 123 456", "555 123 457"]),
+        (["5 123 456", "5 123 457"], ",", {"column_types": {"v": str}}, ["5 123 456", "5 123 457"]),
     ],
 )
 def test_a_doubt_is_refused_with_an_option_that_works(amounts, cells, delimiter, option, expected):
@@ -160,7 +160,7 @@ def test_a_folder_gives_all_of_its_tables_and_no_notes(tmp_path):
     for name, text in {"5.txt": "id\n5\n", "README.txt": "Made\nby hand\n", "LICENSE": "MIT", "0.csv.md5": "0"}.items():
         (tmp_path / name).write_text(text)
     assert column(data.read_csv(tmp_path)) == [0, 1, 2, 3, 4, 5] and spreadsheets.file_format(tmp_path) == "csv"
-    for name in ("about.txt", "0.csv.1", "6.csv.7z"):
+    for name in ("other.txt", "0.csv.1", "6.csv.7z"):
         (tmp_path / name).write_text("Made\nby hand\n")
         with pytest.raises(ValueError, match=rf"{name}: .*file_extensions="):
             data.read_csv(tmp_path)

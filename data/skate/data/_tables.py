@@ -58,7 +58,10 @@ def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
 
 
 def promoted(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
-    """What Arrow widens both to."""
+    """What Arrow widens both to. Among times without a zone, a date is its midnight."""
+    for day, time in ((one, other), (other, one)):
+        if types.is_date(day) and types.is_timestamp(time) and not time.tz:
+            return time
     try:
         schemas = [pa.schema([("", kind)]) for kind in (one, other)]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

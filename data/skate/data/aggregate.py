@@ -115,11 +115,23 @@ class _BuiltIn(AggregateFn):
         values = self._values(table)
         tests = (columns.is_number, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)
         if not any(test(values.type) for test in tests):
-            raise TypeError(f"Cannot compute {self.name}: the column {self._on!r} holds {values.type}, not numbers.")
+            raise TypeError(
+                f"Cannot compute {self.name}: the column {self._on!r} holds {values.type}, not numbers."
+                + (_remedy_for_text(self._on, values) if columns.is_text(values.type) else "")
+            )
         return values.cast(pa.int64()) if pa.types.is_null(values.type) or pa.types.is_boolean(values.type) else values
 
     def _states(self, table: pa.Table, keys: pa.Table, results: list[Any]) -> list[Any]:
         return results
+
+
+def _remedy_for_text(name: str, texts: Any) -> str:
+    words = texts.filter(pc.invert(pc.match_substring_regex(texts, r"^[-+]?[\d.,' ]*\d$|^$")))[:1].to_pylist()
+    if words:
+        return (
+            f" It has {words[0]!r:.60}. If that means a missing number, read the file with null_values={words!r:.60}."
+        )
+    return f" If they are numbers, read the file with column_types={{{name!r}: float}}."
 
 
 class Count(_BuiltIn):

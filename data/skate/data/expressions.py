@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable
@@ -45,7 +46,20 @@ def _modulo(left: Any, right: Any) -> Any:
 
 
 def _call(function: str, *operands: Any) -> Any:
-    return pc.call_function(function, list(operands))
+    kind = next((one.type for one in operands if pa.types.is_temporal(one.type)), None)
+    return pc.call_function(function, [_as_time(one, kind) if isinstance(one, pa.Scalar) else one for one in operands])
+
+
+def _as_time(constant: Any, kind: pa.DataType | None) -> Any:
+    """Text beside dates or times is read as one, since a condition in text has no other way to write them."""
+    is_zoned = bool(getattr(kind, "tz", None))
+    if kind is None or not is_text(constant.type) or not (pa.types.is_date(kind) or pa.types.is_timestamp(kind)):
+        return constant
+    for fitting in (kind, pa.timestamp("us", kind.tz if is_zoned else None)):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return constant.cast(fitting)
+    example = "2024-01-31T12:00:00Z, with an offset" if is_zoned else "2024-01-31"
+    raise ValueError(f"Cannot compare {kind} with {' '.join(str(constant).split())!r:.60}. Write it as in {example}.")
 
 
 def _binary(symbol: str, function: Any, *, flipped: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -106,7 +120,7 @@ class Expr:
 
     def is_in(self, values: Iterable[Any]) -> Expr:
         choices = pa.array(listed := list(values))
-        return Expr(f"{self}.is_in({listed!r:.60})", lambda column: pc.is_in(column, choices), (self,))
+        return Expr(f"{self}.is_in({listed!r:.60})", lambda one: pc.is_in(one, _as_time(choices, one.type)), (self,))
 
     def not_in(self, values: Iterable[Any]) -> Expr:
         return ~self.is_in(values)

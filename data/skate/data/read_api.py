@@ -20,6 +20,7 @@ from skate.data._execution.run import Sizing
 from skate.data._files.csv import CSV
 from skate.data._files.excel import Excel
 from skate.data._files.json import JSON
+from skate.data._files.json_frames import ORIENTS
 from skate.data._files.lance import ReadLance
 from skate.data._files.lines import Text
 from skate.data._files.media import Audio, Binary, Images, NumPy, Videos
@@ -192,7 +193,7 @@ def read_csv(
     `column_types=str` reads every column as text. A title above the header is found unless `skip_rows` is given, and
     the decimal mark unless `decimal_point` is. Raises ValueError, with the option to pass, if either is in doubt.
     `null_values` are more words for a missing number, beside NA and its like. `keep_totals` says whether a last row
-    that is labelled Total is read, and is needed if there is one.
+    with a label such as Total is read, and is needed if that row adds up the others.
     """
     reading, converting = (
         copy.copy(read_options or csv.ReadOptions()),
@@ -214,7 +215,9 @@ def read_csv(
     reading.column_names = reading.column_names if column_names is None else list(names("column_names", column_names))
     converting.decimal_point = decimal_point or converting.decimal_point
     converting.null_values = _null_values(converting, null_values)
-    delimiter = delimiter or (parse_options and parse_options.delimiter)
+    # The comma is Arrow's default, and so no choice in options that were made for the sake of another field.
+    if parse_options and (parsing.delimiter != "," or parsing.equals(csv.ParseOptions())):
+        delimiter = delimiter or parsing.delimiter
     is_all_text = column_types in (str, "string")
     keep_totals = True if keep_totals is None and is_all_text else keep_totals
     kinds = converting.column_types | _types(None if is_all_text else column_types)
@@ -259,16 +262,23 @@ def read_json(
     paths: Any,
     *,
     lines: bool = False,
+    orient: str | None = None,
     encoding: str = "utf-8",
     column_types: Mapping[str, Any] | None = None,
     read_options: Any = None,
     parse_options: Any = None,
     **options: Any,
 ) -> Dataset:
-    """JSON Lines, or an array of objects. Each file shows which it is, so `lines` changes nothing."""
+    """JSON Lines, an array of objects, or a frame that pandas wrote.
+
+    Where one object of objects could be several of those, ValueError asks for `orient`, as pandas' `to_json` has it.
+    With "records", or with `lines`, each object is a row.
+    """
+    check_choice("orient", orient, ORIENTS)
     schema = parse_options and parse_options.explicit_schema
     kinds = {one.name: one.type for one in schema or ()} | _types(column_types)
-    format = JSON(encoding, kinds, parse_options.unexpected_field_behavior if parse_options else "infer")
+    other_fields = parse_options.unexpected_field_behavior if parse_options else "infer"
+    format = JSON(encoding, kinds, other_fields, orient or ("records" if lines else None))
     return Dataset(read_plan("read_json", paths, format, options))
 
 

@@ -21,15 +21,17 @@ from pyarrow import csv, types
 from skate.data import _columns as columns
 from skate.data import _tables as tables
 from skate.data._files.csv_layout import Layout, find_layout, find_record, find_totals, without_spaces
-from skate.data._files.header import check_drops_totals, unnamed_column
+from skate.data._files.header import unnamed_column
 from skate.data._files.lines import LineFormat
 from skate.data._files.listing import BadFileError, File, extension_of
 from skate.data._files.number_columns import NumberColumn, find_numbers, misfit, without_nulls
 from skate.data._files.reading import Part, check_named, chosen_columns
+from skate.data._files.totals import drops_last_row
 from skate.data._plan import Need
 
-_HEAD_BYTES = 2**17
+_HEAD_BYTES, _SUMMED_BYTES = 2**17, 2**23
 _SURE_EXTENSIONS = ("csv", "tsv", "psv")
+_NOTES = re.compile(r"(?i)/(notes?|about|info|manifest|requirements|(data.?)?dictionary|codebook)(\.txt)?$")
 _END = "end of piece"
 _BLANK = "skate.blank"
 _SEARCHED_BYTES = 2**28
@@ -94,6 +96,7 @@ class CSV(LineFormat):
         return find_record(data, layout, self.parsing) if layout else super().next_record(file, data)
 
     def survey(self, files: Sequence[File]) -> list[Part]:
+        files = self._without_notes(files)
         chosen, size_bytes = self.sampled(files)
         samples = [one for one in files[0].storage.each(functools.partial(self._sample, size_bytes), chosen) if one]
         _check_related(samples)
@@ -110,6 +113,20 @@ class CSV(LineFormat):
         self.schema = pa.schema(self._with_numbers(kinds | dict(self.column_types), samples).items())
         return super().survey(files)
 
+    def _without_notes(self, files: Sequence[File]) -> Sequence[File]:
+        """A table may have such a name too, but then it shares a column with the other tables."""
+        notes = {file.path for file in files if _NOTES.search(file.path)}
+        sure = (file for file in files if extension_of(file.path) in _SURE_EXTENSIONS)
+        if not notes or not (known := next(filter(None, map(self._layout, sure)), None)):
+            return files
+
+        def is_table(file: File) -> bool:
+            with contextlib.closing(self.pieces(Part(file, 0), _HEAD_BYTES)) as pieces:  # type: ignore[type-var]
+                cells = re.split(rf"[,;\t|\r\n{re.escape(known.delimiter)}]", next(pieces, b"").decode())
+            return bool(self.reading.column_names or {cell.strip(' "') for cell in cells} & {*known.names} - {""})
+
+        return [file for file in files if file.path not in notes or is_table(file)]
+
     def _sample(self, size_bytes: int, file: File) -> _Sample | None:
         if not (layout := self._layout(file)):
             return None
@@ -122,6 +139,12 @@ class CSV(LineFormat):
             # Skate quotes all text and nothing else, so that a text such as "12" need not be taken for a number.
             guessed = self._parse(file, layout, _QUOTED.sub(b"x", data) if file.is_exact else data, {}).schema
             kinds = {name: guessed.field(name).type for name in kinds}
+        if file.is_own and not file.is_exact:
+            # Quotes tell nothing here, so padded ids are known by their digits alone.
+            for name in [name for name, kind in kinds.items() if columns.is_number(kind)]:
+                numbers = NumberColumn(name, kinds[name], self.decimal_point or ".")
+                if numbers.converted(self._values(file, cells[name])) is None:
+                    kinds[name] = pa.string()
         return _Sample(file, _usual_mark(file, layout), cells, kinds)
 
     def _search(self, files: Sequence[File], names: list[str]) -> list[_Sample]:
@@ -144,7 +167,7 @@ class CSV(LineFormat):
     def _with_numbers(self, kinds: dict[str, pa.DataType], samples: list[_Sample]) -> dict[str, pa.DataType]:
         """Arrow's guesses, with the columns of numbers decided afresh."""
         given = {name: kind for name, kind in self.column_types.items() if columns.is_number(kind)}
-        texts = {name for one in samples if one.file.is_exact for name in one.kinds if columns.is_text(one.kinds[name])}
+        texts = {name for one in samples if one.file.is_own for name in one.kinds if columns.is_text(one.kinds[name])}
         settled = (kinds.keys() if self.is_all_text else {*self.column_types, *self._unseen, *texts}) - given.keys()
         names = [name for name, kind in kinds.items() if columns.is_number(kind) or columns.is_text(kind)]
         names = [name for name in names if name not in settled]
@@ -205,11 +228,12 @@ class CSV(LineFormat):
             yield pa.table(made)
 
     def _parsed(
-        self, part: Part, layout: Layout, size_bytes: int, kinds: Mapping[str, pa.DataType]
+        self, part: Part, layout: Layout, size_bytes: int, kinds: Mapping[str, pa.DataType], has_totals: bool = False
     ) -> Iterator[tuple[bytes, pa.Table]]:
         """Each piece, and its rows that are not blank. Columns without a type in `kinds` are text."""
         held, skipped = b"", 0 if part.start else layout.header_bytes
-        for piece in self._without_totals(part, layout, self.pieces(part, size_bytes)):
+        pieces = self.pieces(part, size_bytes)
+        for piece in pieces if has_totals else self._without_totals(part, layout, pieces):
             held, skipped = held + piece[skipped:], max(0, skipped - len(piece))
             data = without_spaces(held, layout, self.parsing) if layout.is_spaced else held
             try:
@@ -235,12 +259,14 @@ class CSV(LineFormat):
             )
 
     def _without_totals(self, part: Part, layout: Layout, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        may_have = not (self.keep_totals or part.file.is_exact) and part.stop in (None, part.file.size_bytes)
+        may_have = not (self.keep_totals or part.file.is_own) and part.stop in (None, part.file.size_bytes)
         for piece in pieces:
             while may_have and (found := find_totals(piece, layout, self.parsing)):
                 if (following := next(pieces, None)) is None:
-                    check_drops_totals(part.file.path, found[1], self.keep_totals)
-                    piece, may_have = piece[: found[0]], False
+                    every = self._parsed(Part(part.file, 0), layout, _SUMMED_BYTES, {}, has_totals=True)
+                    if drops_last_row(part.file.path, found[1], (cells for _, cells in every), self.keep_totals):
+                        piece = piece[: found[0]]
+                    may_have = False
                 else:
                     piece += following
             yield piece
@@ -287,7 +313,8 @@ class CSV(LineFormat):
 
 def _usual_mark(file: File, layout: Layout) -> str | None:
     """Other delimiters are chosen above all where the comma is the decimal mark."""
-    return "." if layout.delimiter == "," or file.is_exact else None
+    is_undivided = layout.delimiter == "\t" and len(layout.names) == 1
+    return "." if layout.delimiter == "," or is_undivided or file.is_own else None
 
 
 def _check_related(samples: Sequence[_Sample]) -> None:
@@ -310,10 +337,6 @@ def _widened(kinds: Mapping[str, pa.DataType], samples: Sequence[_Sample]) -> di
 
 
 def _widest(one: pa.DataType, other: pa.DataType) -> pa.DataType:
-    if types.is_date(one) and types.is_timestamp(other):
-        one, other = other, one
-    if types.is_timestamp(one) and types.is_date(other) and not one.tz:
-        return one
     return tables.promoted(one, other) or pa.string()
 
 

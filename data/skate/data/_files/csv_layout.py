@@ -12,20 +12,14 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from skate.data._files.header import (
-    ROWS_CHECKED,
-    Row,
-    check_no_title,
-    checked_names,
-    count_title_rows,
-    extent,
-    totals_label,
-)
+from skate.data._files.header import ROWS_CHECKED, Row, check_no_title, checked_names, count_title_rows, extent
 from skate.data._files.lines import as_text
-from skate.data._files.listing import BadFileError, File
+from skate.data._files.listing import BadFileError, File, extension_of
+from skate.data._files.totals import label_place
 
 _DELIMITERS = ",;\t|"
 _TAIL_BYTES = 2**14
+_QUOTED_ROW = re.compile(r'(?:"[^"]*")+(?:[^"\r\n](?:"[^"]*")+)*(?:\r?\n|$)')
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
 
 
@@ -66,18 +60,18 @@ def find_layout(
     if declared := re.match(r"sep=(.)\r?\n", text[start:]):  # as Excel writes it
         start, delimiter = start + declared.end(), delimiter or declared[1]
     has_header = not (reading.column_names or reading.autogenerate_column_names)
-    body, finds_title = text[start:], finds_title and has_header and not file.is_exact
+    body, finds_title = text[start:], finds_title and has_header and not file.is_own
     delimiter = delimiter or _find_delimiter(file.path, body, parsing, finds_title)
     first_rows = _first_rows(body, delimiter, parsing)
     title_rows = count_title_rows(first_rows) if finds_title else 0
     if finds_title and not title_rows:
         check_no_title(file.path, first_rows)
-    is_spaced = not file.is_exact and f"{delimiter} " in body and _is_spaced(body, delimiter, parsing, title_rows)
+    is_spaced = not file.is_own and f"{delimiter} " in body and _is_spaced(body, delimiter, parsing, title_rows)
     lines, rows = _reader(body, delimiter, parsing, skipinitialspace=is_spaced)
     if (first := next(filter(extent, itertools.islice(rows, title_rows, None)), None)) is None:
         return None
     if has_header:
-        names = first if file.is_exact and body.startswith('"') else checked_names(file.path, first)
+        names = first if file.is_own and _QUOTED_ROW.match(body) else checked_names(file.path, first)
     else:
         names = reading.column_names or [f"f{at}" for at in range(len(first))]
         lines, rows = _reader(body, delimiter, parsing)
@@ -104,17 +98,19 @@ def without_spaces(data: bytes, layout: Layout, parsing: Any) -> bytes:
     return stripped
 
 
-def find_totals(data: bytes, layout: Layout, parsing: Any) -> tuple[int, str] | None:
-    """Where the last row begins and its label, if that is one for totals which no earlier row has."""
+def find_totals(data: bytes, layout: Layout, parsing: Any) -> tuple[int, Row] | None:
+    """Where the last row begins and its cells, if it has a label for totals."""
     tail = data[-_TAIL_BYTES:].rstrip(f"{layout.delimiter} \r\n\x1a".encode())
     start = max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1
     rows = _first_rows(tail[start:].decode().replace("\0", " "), layout.delimiter, parsing) if start else []
-    label = totals_label(rows[0]) if rows else None
     start += max(0, len(data) - _TAIL_BYTES)
-    return (start, label) if label and data.find(label.encode(), 0, start) < 0 else None
+    return (start, rows[0]) if rows and label_place(rows[0]) is not None else None
 
 
 def _find_delimiter(path: str, text: str, parsing: Any, finds_title: bool) -> str:
+    in_first_line = set(_DELIMITERS).intersection(text.lstrip("\r\n").partition("\n")[0])
+    if extension_of(path) == "tsv" and ("\t" in in_first_line or not in_first_line):
+        return "\t"
     widths, titles = {}, {}
     for one in _DELIMITERS:
         rows = _first_rows(text, one, parsing) if one in text else []

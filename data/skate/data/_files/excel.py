@@ -1,4 +1,4 @@
-"""Reads Excel workbooks with openpyxl. A cell keeps its own type, and text is read as in a CSV file."""
+"""Reads Excel workbooks with openpyxl. A cell keeps its own type, but amounts stored as text are numbers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from skate._common.packages import require
 from skate.data import _columns as columns
 from skate.data import _tables as tables
 from skate.data._columns import ARROW_ERRORS
-from skate.data._files import header
+from skate.data._files import header, totals
+from skate.data._files.excel_writing import CREATOR
 from skate.data._files.listing import BadFileError, File, extension_of
 from skate.data._files.number_columns import find_numbers, misfit, without_nulls
 from skate.data._files.reading import Format, Part, check_named, chosen_columns, unified
@@ -74,9 +75,7 @@ class Excel(Format):
         rows = [row for row in rows if any(value is not None for value in row)]
         if not rows:
             return tables.EMPTY
-        label = None if self.keep_totals else header.totals_label([_spelled(value) or "" for value in rows[-1]])
-        if label and len(rows) > 1 and not any(label in row for row in rows[1:-1]):
-            header.check_drops_totals(file.path, label, self.keep_totals)
+        if self._drops_last_row(file, rows if self.column_names else rows[1:]):
             rows.pop()
         every = list(itertools.zip_longest(*rows))
         every = list(itertools.dropwhile(lambda values: all(value is None for value in values), every))
@@ -91,13 +90,22 @@ class Excel(Format):
                 cells[names[at]] = body
         return pa.table(self._typed(file.path, cells))
 
+    def _drops_last_row(self, file: File, rows: Sequence[Sequence[Any]]) -> bool:
+        last = [_spelled(value) or "" for value in rows[-1]] if rows else []
+        if self.keep_totals or (place := totals.label_place(last)) is None:
+            return False
+        if self.keep_totals is None and isinstance(rows[-1][place], _Text) and _is_own(file):
+            return False
+        texts = [pa.array(map(_spelled, values), pa.string()) for values in itertools.zip_longest(*rows)]
+        return totals.drops_last_row(file.path, last, [pa.table(texts, [""] * len(texts))], self.keep_totals)
+
     def _typed(self, path: str, cells: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         kinds = (dict.fromkeys(cells, pa.string()) if self.is_all_text else {}) | dict(self.column_types)
         given = {name: kind for name, kind in kinds.items() if columns.is_number(kind)}
         texts = {}
         for name, values in cells.items():
             found = set(map(type, values)) - {type(None)}
-            is_open = name not in kinds and (_Text not in found or found & {int, float})
+            is_open = name not in kinds and (found & {int, float} or (found == {str} and not _needs_spelling(values)))
             if (is_open or name in given) and found & {str, _Text} and found <= {str, _Text, int, float}:
                 strings = [value if isinstance(value, str) else None for value in values]
                 texts[name] = without_nulls(pa.array(strings, pa.string()), self.null_values)
@@ -115,6 +123,21 @@ class Excel(Format):
                 # It raises if a stray cell is all that keeps the column from being numbers.
                 find_numbers(path, {name: without_nulls(made[name], self.null_values)}, {}, None, ".")
         return made
+
+
+def _is_own(file: File) -> bool:
+    """Whether `write_excel` made it, and no spreadsheet program has saved it since."""
+    facts = require("openpyxl", "data").load_workbook(io.BytesIO(file.content()), read_only=True).properties
+    return bool(facts.creator == CREATOR and not facts.lastModifiedBy)
+
+
+def _needs_spelling(texts: Sequence[str | None]) -> bool:
+    """Whether a number would lose something of a text, as of the code 1E5, or of the version 1.10 beside 1.1."""
+    distinct = {text.strip() for text in texts if text}
+    if any(re.fullmatch(r"[\d.]+[eE]\d+", text) for text in distinct):
+        return True
+    decimals = [found[1] or "" for text in distinct if (found := re.fullmatch(r"\d+(?:\.(\d+))?", text))]
+    return len(set(map(len, decimals))) > 1 and any(one.endswith("0") for one in decimals)
 
 
 def _is_text(value: Any) -> bool:

@@ -18,6 +18,7 @@ from skate.data import _columns as columns
 from skate.data._files.encoders import check_flat
 from skate.data._files.storage import locate
 
+CREATOR = "skate.data"
 MOST_ROWS, _MOST_COLUMNS, _MOST_CHARACTERS, _MOST_DIGITS = 2**20 - 1, 2**14, 2**15 - 1, 15
 
 
@@ -56,6 +57,7 @@ def _workbook(table: pa.Table, title: str) -> bytes:
                     f"{_MOST_CHARACTERS:,} characters, and no control characters. Write CSV or Parquet."
                 )
     book = require("openpyxl").Workbook(write_only=True)
+    book.properties.creator = CREATOR
     sheet = book.create_sheet(title)
 
     def as_text(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""Finds the header among the first rows of a CSV file or a sheet, and a row of totals at the end."""
+"""Finds the header among the first rows of a CSV file or a sheet."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ Row = Sequence[str]
 ROWS_CHECKED = 20
 _FRACTION = re.compile(r"\s*-?\d+\.\d+\s*")
 _NUMBER = re.compile(r"\W*\d[\d.,' ]*\W*")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "-")
 
 
@@ -78,21 +77,6 @@ def checked_names(path: str, row: Row) -> list[str]:
             "skip_rows=. Otherwise pass column_names=[...] and skip_rows=1.",
         )
     return names
-
-
-def totals_label(row: Row) -> str | None:
-    """What would mark the row as one of totals, if it were the last and no other row had this label."""
-    label, *rest = [cell.strip() for cell in row if cell.strip()] or [""]
-    return label if _TOTAL.fullmatch(label) and any(map(_NUMBER.fullmatch, rest)) else None
-
-
-def check_drops_totals(path: str, label: str, keep_totals: bool | None) -> None:
-    if keep_totals is None:
-        raise BadFileError(
-            path,
-            f"its last row, {label!r}, looks like totals, which a sum would count twice. Pass keep_totals=False to "
-            "leave it out, or keep_totals=True to read it as a row.",
-        )
 
 
 def unnamed_column(path: str, at: int) -> BadFileError:

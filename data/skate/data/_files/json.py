@@ -22,8 +22,9 @@ from pyarrow import types
 from skate.data import _columns as columns
 from skate.data import _tables as tables
 from skate.data._columns import ARROW_ERRORS
+from skate.data._files.json_frames import frame_rows
 from skate.data._files.lines import LineFormat, as_text
-from skate.data._files.listing import BadFileError, File
+from skate.data._files.listing import BadFileError, File, extension_of
 from skate.data._files.reading import Part
 from skate.data._plan import Need
 
@@ -32,6 +33,9 @@ _ONE_LINE = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*(\n|\Z)")
 _NOT_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*")|NaN|Infinity')
 _OFFSET = r'[T :]\d\d(Z|[+-]\d\d(:?\d\d)?)"'
 _UTC = pa.timestamp("s", "UTC")
+_FINER = [pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC")]
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_BEGINS_NESTED = re.compile(rb'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*[\[{]')
 _FIRST_NULL, _LATER_NULL = re.compile(rb"\s*null"), re.compile(rb"\}[ \t\r]*\n\s*null")
 _BY_HAND = "To keep such values, use read_text() and call json.loads in map()."
 
@@ -40,6 +44,7 @@ _BY_HAND = "To keep such values, use read_text() and call json.loads in map()."
 class JSON(LineFormat):
     column_types: Mapping[str, pa.DataType]
     other_fields: str = "infer"
+    orient: str | None = None
     extensions = ("json", "jsonl", "ndjson", "ldjson")
 
     def can_divide(self, file: File) -> bool:
@@ -47,7 +52,15 @@ class JSON(LineFormat):
 
     def _has_lines(self, file: File) -> bool:
         with contextlib.closing(self.pieces(Part(file, 0), 2**12)) as pieces:  # type: ignore[type-var]
-            return bool(_ONE_LINE.match(next((piece for piece in pieces if piece.strip()), b"{}")))
+            filled = filter(bytes.strip, pieces)
+            if not (line := _ONE_LINE.match(first := next(filled, b"{}"))):
+                return False
+            if self._orient(file) == "records" or not _BEGINS_NESTED.match(first):
+                return True
+            return bool(first[line.end() :].strip() or any(filled))  # a lone line may be a whole frame
+
+    def _orient(self, file: File) -> str | None:
+        return self.orient or ("records" if file.is_own or extension_of(file.path) in self.extensions[1:] else None)
 
     def survey(self, files: Sequence[File]) -> list[Part]:
         chosen, size_bytes = self.sampled(files)
@@ -80,7 +93,7 @@ class JSON(LineFormat):
         if part.stop is not None or self._has_lines(part.file):
             yield from self.pieces(part, size_bytes)
             return
-        rows = iter(_documents(part.file, b"".join(self.pieces(part, 2**24)).decode()))
+        rows = iter(_documents(part.file, b"".join(self.pieces(part, 2**24)).decode(), self._orient(part.file)))
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             yield "\n".join(map(json.dumps, some)).encode()
 
@@ -96,6 +109,9 @@ class JSON(LineFormat):
                 return self._parse(file, standard, kinds)
             if b"Infinity" in data and (standard := _replaced(data, b"Infinity", b"%r" % sys.float_info.max)) != data:
                 return _with_leaves(self._parse(file, standard, kinds), _unbounded)
+            texts = [name for name, kind in self.column_types.items() if columns.is_text(kind)]
+            if texts and "changed from string" in str(error) and (quoted := _quoted(data, texts)):
+                return self._parse(file, quoted, kinds)
             raise BadFileError(file.path, _explained(str(error), data)) from None
         for name, column in zip(table.column_names, table.columns, strict=True):
             if name not in self.column_types and _may_be_rounded(column):
@@ -113,8 +129,36 @@ class JSON(LineFormat):
             again = self._parse(file, data, dict(zip(texts.names, texts.types, strict=True)) | dict(kinds))
             for name in () if file.is_exact else timed:
                 again = tables.with_column(again, name, again[name].cast(_zoned(table[name].type, again[name])))
-            return again.select(table.column_names)
+            table = again.select(table.column_names)
+        for name in () if file.is_exact else set(table.column_names).difference(kinds):
+            if any(map(_begins_with_day, _leaves(table[name]))):
+                table = tables.with_column(table, name, _with_leaves(table.select([name]), _finer_times)[name])
         return table
+
+
+def _quoted(data: bytes, names: Sequence[str]) -> bytes | None:
+    """The lines with these fields as text, spelled as they are. None if that changes nothing."""
+    try:
+        rows = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines(data)
+    except msgspec.DecodeError:
+        return None
+    bare = [(row, name) for row in rows for name in names if bytes(row.get(name, b"null"))[:1] not in b'"n']
+    for row, name in bare:
+        row[name] = msgspec.Raw(msgspec.json.encode(bytes(row[name]).decode()))
+    return msgspec.json.Encoder().encode_lines(rows) if bare else None
+
+
+def _begins_with_day(leaf: Any) -> bool:
+    return types.is_string(leaf.type) and any(_DAY.match(text) for text in leaf.drop_null()[:1].to_pylist())
+
+
+def _finer_times(leaf: pa.Array) -> pa.Array:
+    """Arrow takes text for times only if none has a fraction of a second."""
+    for kind in _FINER if _begins_with_day(leaf) else ():
+        with contextlib.suppress(pa.ArrowInvalid):
+            leaf.drop_null()[:1].cast(kind)  # Arrow is slow to fail on many cells
+            return leaf.cast(kind)
+    return leaf
 
 
 def _replaced(data: bytes, word: bytes, value: bytes) -> bytes:
@@ -166,14 +210,17 @@ def _read_standard(data: bytes, parsing: arrow.ParseOptions) -> pa.Table:
     raise pa.ArrowInvalid("it is not standard JSON")
 
 
-def _documents(file: File, text: str) -> list[Any]:
+def _documents(file: File, text: str, orient: str | None) -> list[Any]:
     """The rows of arrays and objects that follow one another."""
-    rows, decoder, at = [], json.JSONDecoder(), 0
+    rows: list[Any] = []
+    decoder, at = json.JSONDecoder(), 0
     while found := re.compile(r"\S").search(text, at):
         try:
             value, at = decoder.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
             raise BadFileError(file.path, f"it is not valid JSON: {error}.") from None
+        if isinstance(value, dict) and not rows and not re.compile(r"\S").search(text, at):
+            value = frame_rows(file.path, value, orient)
         rows += value if isinstance(value, list) else [value]
     for row in rows:
         if not isinstance(row, dict):
@@ -183,7 +230,8 @@ def _documents(file: File, text: str) -> list[Any]:
 
 def _explained(message: str, data: bytes) -> str:
     if found := re.search(r"Column\(/(.+)\) changed from (\w+) to (\w+)", message):
-        return f"the column {found[1]!r} has values of two types, {found[2]} and {found[3]}. {_BY_HAND}"
+        as_texts = "" if "/" in found[1] else f"To read all as text, pass column_types={{{found[1]!r}: str}}. "
+        return f"the column {found[1]!r} has values of two types, {found[2]} and {found[3]}. {as_texts}{_BY_HAND}"
     if "timestamp" in message:
         return f'{message}. A column began with times, and has other text. Pass column_types={{NAME: "string"}}.'
     for line in filter(bytes.strip, data.splitlines()):
@@ -235,8 +283,8 @@ def _widest(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         kinds = {field.name: field.type for field in one}
         kinds |= {field.name: _widest(kinds.get(field.name, field.type), field.type) for field in other}
         return None if any(kind is None for kind in kinds.values()) else pa.struct(kinds.items())
-    if one != other and {one, other} <= {pa.string(), pa.timestamp("s"), _UTC}:
-        return pa.string()
+    if {one, other} <= {pa.string(), pa.timestamp("s"), _UTC, *_FINER}:
+        return (types.is_timestamp(one) == types.is_timestamp(other) and tables.promoted(one, other)) or pa.string()
     return tables.promoted(one, other)
 
 
@@ -246,7 +294,7 @@ def _unified(file: File, known: pa.Schema, found: pa.Schema, is_sample: bool = F
         before = kinds.get(name, kind)
         if (widest := _widest(before, kind)) is None:
             raise BadFileError(file.path, f"the column {name!r} is {kind} here, but {before} elsewhere. {_BY_HAND}")
-        if not is_sample and types.is_timestamp(before) and widest != before and name in known.names:
+        if not is_sample and types.is_timestamp(before) and not types.is_timestamp(widest) and name in known.names:
             raise BadFileError(
                 file.path,
                 f"the column {name!r} began with times, and has other text, or times both with and without "

@@ -22,7 +22,7 @@ _COMPRESSIONS = {"gz": "gzip", "bzip2": "bz2", "br": "brotli", "zst": "zstd", "l
 _COMPRESSIONS |= {name: name for name in ("gzip", "bz2", "brotli", "lz4", "zstd", "xz", "zip", "snappy")}
 _UNREADABLE = re.compile(r"\d+|7z|rar|z|lz|lzo|sz|deflate|tar(\.\w+)?|tgz|gpg|pgp|enc")
 """Endings after a format's own, which show a file of rows and not its checksum or its backup."""
-_NOTES = re.compile(r"(read_?me|licen[cs]e|copying|notice|changelog)(\.txt)?|~\$.*", re.IGNORECASE)
+_NOTES = re.compile(r"(?i)(read_?me|licen[cs]e|copying|notice|changelog|(sha\d+|md5|check)sums?)(\.txt)?|~\$.*")
 _WRITTEN = re.compile(r"/\d{16}-[0-9a-f]{8}-\d{6,}((?:\.[^./]+)*?)\.(?:parquet|csv|json)(?:\.\w+)?$")
 EXACT = "exact"
 _MOST_LISTINGS = 20
@@ -51,8 +51,13 @@ class File:
         return found[1].split(".")[1:] if (found := _WRITTEN.search(self.path)) else []
 
     @property
+    def is_own(self) -> bool:
+        """Whether any release of Skate wrote it, so that it has no title, no totals and no decorated numbers."""
+        return bool(_WRITTEN.search(self.path))
+
+    @property
     def is_exact(self) -> bool:
-        """Whether Skate wrote it so that all that is quoted in it is text, and nothing is decoration."""
+        """Whether Skate wrote it so that all that is quoted in it is text."""
         return EXACT in self._tags
 
     @property

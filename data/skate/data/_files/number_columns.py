@@ -22,7 +22,12 @@ from skate.data._files.numbers import NumberStyle, are_numbers, plain_text, styl
 
 _FIRST_CELLS = 200
 _PADDED = r"^\s*-?0[0-9]"
-_CODE = r"^\s*(-?0[xX]|\+[0-9]{7,}\s*$)"
+_CODE = r"^\s*(-?0[xX]|\+([0-9]{7,}|[0-9]{1,3}([.\pZ][0-9]{3}){2,})\s*$)"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_ADDRESS, _PHONE = rf"^{_OCTET}(\.{_OCTET}){{3}}$", r"^\d{3}([ .]\d{3}){2,}$"
+_ITEMS = r"^[1-9]\d\d([, ][1-9]\d\d)*$"
+"""A list of ids as much as an amount, which would sometimes begin with fewer digits or have a group such as 050."""
+_UNKNOWN = r"none|nil|unknown|unk|missing|tb[acd]|n\.?[ad]\.?|no data|not (available|applicable|known)"
 _ERRORS = ["#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
 _LONG_INTEGER = r"^\s*[-+]?[0-9]{16,}\s*$"
 
@@ -107,11 +112,20 @@ def find_numbers(
         own = mark or (_decimal_mark(path, style, common) if style.fitting_marks() else None) or common
         if usual and not mark and own != usual:
             raise _ambiguous(path, name, f"values such as {style.not_point}", f'decimal_point="{own}"')
+        if name not in given and not mark and own != "," and (pair := _doubtful_pair(sample[name])):
+            raise _ambiguous(path, name, f"values such as {pair!r} in the column {name!r}, which may be lists")
         if name in given:
             found[name] = NumberColumn(name, given[name], own, True)
         elif (numbers := NumberColumn(name, pa.int64(), own).converted(sample[name])) is not None:
             found[name] = NumberColumn(name, numbers.type, own)
     return found
+
+
+def _doubtful_pair(column: Any) -> str | None:
+    """A cell such as 101,102, if no other shows that the column holds amounts."""
+    if _all_match(cells := columns.whole(column).drop_null(), _ITEMS):
+        return next(iter(cells.filter(pc.greater(pc.utf8_length(cells), 3))[:1].to_pylist()), None)
+    return None
 
 
 def _decimal_mark(path: str, style: NumberStyle, usual: str | None) -> str | None:
@@ -126,10 +140,12 @@ def _check_strays(path: str, name: str, cells: pa.Array) -> None:
     if 4 * are_numbers(first := cells[:_FIRST_CELLS]).true_count < 3 * len(first):
         return
     strays = cells.filter(pc.invert(is_number := are_numbers(cells)))
+    if _any_match(cells, _CODE) or _are_codes(numbers := cells.filter(is_number)):
+        return
     distinct = pc.unique(strays).to_pylist()
     # Whole numbers among words may be labels, as in 1, 2, 3, "more".
-    pattern = rf"(?i)\W+|none|{re.escape(name)}"
-    if _any_match(cells.filter(is_number), r"[.,]|\p{Sc}"):
+    pattern = rf"(?i)\W+|{re.escape(name)}" + ("" if _any_match(numbers, _PADDED) else f"|{_UNKNOWN}")
+    if _any_match(numbers, r"[.,]|\p{Sc}"):
         pattern += r"|[^0-9]+|.* .*|\d+[.,]\d+"
     if 0 < len(distinct) <= 3 and 4 * len(strays) <= len(cells) and all(re.fullmatch(pattern, one) for one in distinct):
         raise BadFileError(
@@ -139,14 +155,26 @@ def _check_strays(path: str, name: str, cells: pa.Array) -> None:
         )
 
 
+def _are_codes(cells: pa.Array) -> bool:
+    """Network addresses, phone numbers and lists of ids, whose marks only look like those between thousands."""
+    if _all_match(cells, _ADDRESS) or (_all_match(cells, _PHONE) and not _all_match(cells, "000$")):
+        return True
+    if not _any_match(cells[:_FIRST_CELLS], ","):
+        return False
+    lists = cells.filter(pc.match_substring(cells, ","))
+    return _all_match(lists, _ITEMS) and _any_match(lists, ",.*,")
+
+
 def _are_ids(path: str, name: str, cells: pa.Array) -> bool:
     """Raises if a few short cells are padded, and the others show that the column as a whole is not."""
+    if _are_codes(cells) or (_may_be_ids(cells) and _any_match(cells, _CODE)):
+        return True
     if (
         len(cells)
         and re.fullmatch(r"\d+([ .]\d{3}){2,}", cells[0].as_py())
         and len(pc.unique(pc.utf8_length(cells))) == 1
     ):
-        if style_of(name, cells).fitting_marks():  # as phone numbers and addresses are written
+        if style_of(name, cells).fitting_marks():  # amounts seldom all have one length
             raise _ambiguous(path, name, f"values such as {cells[0].as_py()!r} in the column {name!r}")
         return True
     if not _may_be_ids(cells):
@@ -192,6 +220,11 @@ def _has_spaces(cells: pa.Array) -> bool:
 
 def _any_match(cells: Any, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
+
+
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    """The first few cells nearly always settle it. False if there are none."""
+    return all(pc.all(pc.match_substring_regex(some, pattern)).as_py() for some in (cells[:_FIRST_CELLS], cells))
 
 
 def _may_be_ids(cells: pa.Array) -> bool:

@@ -128,6 +128,12 @@ def are_numbers(cells: Any) -> Any:
     return max((pc.match_substring_regex(tidied, one) for one in _PATTERNS), key=lambda found: found.true_count)
 
 
+def sum_of(cells: Any, decimal_mark: str) -> float:
+    """Of those cells that are numbers with this mark."""
+    numbers = cells.filter(pc.match_substring_regex(_tidied(cells), _PATTERNS[".,".index(decimal_mark)]))
+    return float(pc.sum(plain_text(numbers, decimal_mark).cast(pa.float64()), min_count=0).as_py())
+
+
 def plain_text(cells: Any, decimal_mark: str | None) -> Any:
     """The numbers as a program would write them."""
     ungrouped = pc.replace_substring_regex(_tidied(cells), rf"^\+|{_GROUPING[decimal_mark or '.']}", "")

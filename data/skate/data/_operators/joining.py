@@ -155,5 +155,9 @@ class _Matcher:
             for name in table.column_names
         ]
         if len(set(names)) < len(names):
-            raise ValueError(f"Both datasets have the columns {sorted(shared)}. Give left_suffix or right_suffix.")
+            unnamed = ' The one without a name is an index that pandas saved, and drop_columns([""]) removes it.'
+            raise ValueError(
+                f"Both datasets have the columns {sorted(shared)}. Give left_suffix or right_suffix."
+                + unnamed * ("" in shared)
+            )
         return pa.Table.from_arrays([*left.columns, *right.columns], names=names)
