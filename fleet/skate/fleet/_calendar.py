@@ -1,7 +1,8 @@
-"""Finds a table's calendar from its times: the step, the closed days, the periods that rows merge into, and the end."""
+"""Finds a table's calendar from its times: the step, the closed days, and the periods that rows merge into."""
 
 from __future__ import annotations
 
+import datetime
 import functools
 from collections import Counter
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
+from skate.fleet._dates import ASK_FOR_ORDER
 from skate.fleet._errors import DataError, option
 from skate.fleet._grid import (
     DAY,
@@ -18,9 +20,7 @@ from skate.fleet._grid import (
     WEEK,
     Freq,
     Grid,
-    Moment,
     Times,
-    latest,
     parse_freq,
     weeks_and_days,
 )
@@ -42,12 +42,12 @@ class Spacing:
     months: Counter[int]
     times: Times
     """Distinct and in order. Of each day only the first and the last are kept, since a log may have millions."""
-    has_offsets: bool
+    offsets: frozenset[int]
+    last_offsets: frozenset[int]
+    """Those of each series' last row."""
     first_row: tuple[int, str]
     """Its time and its series' key."""
     last_row: tuple[int, str]
-    ends: list[Moment]
-    """Among them is the time of the latest row that has a value."""
 
     def __add__(self, other: Spacing) -> Spacing:
         return Spacing(
@@ -56,10 +56,10 @@ class Spacing:
             self.utc + other.utc,
             self.months + other.months,
             thinned(np.concatenate([self.times, other.times]), self.are_dates),
-            self.has_offsets or other.has_offsets,
+            self.offsets | other.offsets,
+            self.last_offsets | other.last_offsets,
             min(self.first_row, other.first_row),
             max(self.last_row, other.last_row),
-            self.ends + other.ends,
         )
 
     @functools.cached_property
@@ -110,6 +110,8 @@ def check_far_times(spacing: Spacing, layout: Layout) -> None:
 def find_grid(spacing: Spacing, freq: str | int | None, zone: str | None, merges_rows: bool) -> Grid:
     """The step that `freq` asks for, or else that of the rows."""
     own = _own_grid(spacing, zone)
+    if own and own.unit == "time" and own.size >= 4 * WEEK:
+        _check_uneven_months(spacing, own, freq)
     if freq is not None:
         grid = _asked_grid(spacing, freq, own, zone)
         if merges_rows and own and own.length < _MOST * grid.length:
@@ -118,17 +120,39 @@ def find_grid(spacing: Spacing, freq: str | int | None, zone: str | None, merges
         grid = own or Grid("step", 1)
     else:
         raise DataError(f"No series has two times, so the step between them is unknown. Pass {option('freq', 'D')}.")
-    return replace(grid, zone="UTC") if spacing.has_offsets and not zone and grid.follows_utc else grid
+    if not grid.follows_utc:
+        return grid
+    grid = replace(grid, zone=zone or ("UTC" if spacing.offsets else None))
+    if wall_zone := _wall_zone(spacing, grid, zone):
+        return replace(grid, wall_zone=wall_zone, rows=grid.rows or grid)
+    return grid
 
 
-def find_end(spacing: Spacing, grid: Grid, sums: bool) -> Moment:
-    """When the table ends. A last day that closes earlier than any other is not a whole one."""
-    end = latest(*np.array(spacing.ends).T)
-    earlier = spacing.times[spacing.times // DAY < end.wall // DAY]
-    closings = earlier[np.diff(earlier // DAY, append=end.wall // DAY) > 0] % DAY
-    if sums and spacing.are_dates and (grid.rows or grid).length >= DAY and len(closings) >= 14:
-        return end._replace(wall=end.wall - DAY) if end.wall % DAY < closings.min() - HOUR else end
-    return end
+def _wall_zone(spacing: Spacing, grid: Grid, zone: str | None) -> str | None:
+    """The zone whose days the season follows, if its clock may change, and does so by whole steps."""
+    is_even = HOUR % grid.size == 0 and len({offset % grid.size for offset in spacing.offsets}) == 1
+    if not is_even or zone == "UTC" or np.ptp(spacing.times) < 2 * DAY:
+        return None
+    if zone or max(spacing.offsets) - min(spacing.offsets) != HOUR or len(spacing.last_offsets) > 1:
+        return zone
+    # Offsets alone do not say when the clock will change again, so it stays as it last was.
+    return str(datetime.timezone(datetime.timedelta(microseconds=min(spacing.last_offsets))))
+
+
+def _check_uneven_months(spacing: Spacing, own: Grid, freq: str | int | None) -> None:
+    """Rows that are four to five weeks apart are months that have no fixed day, or else fiscal periods."""
+    wall, rows = spacing.wall, spacing.wall.total() - spacing.wall[0]
+    uneven = sum(count for distance, count in wall.items() if distance % own.size and distance <= 5 * WEEK)
+    if uneven < 0.15 * rows:
+        return
+    if spacing.months[0] == wall[0]:
+        if freq is None:
+            raise DataError(f"The rows are one in each month, on different days of it. Pass {option('freq', 'M')}.")
+    elif wall[4 * WEEK] + wall[5 * WEEK] >= _MOST * rows:
+        raise DataError(
+            f"The rows are four or five weeks apart, as fiscal periods are, and fit no step of the calendar. "
+            f"{ASK_FOR_ORDER}"
+        )
 
 
 def _own_grid(spacing: Spacing, zone: str | None) -> Grid | None:
@@ -201,7 +225,8 @@ def _asked_grid(spacing: Spacing, freq: str | int, own: Grid | None, zone: str |
         last_day = _monday(int(ticks[0])) + DAY_NAMES.index(day) * DAY
         return replace(grid, anchor=last_day % size, lead=size - DAY)
     if count >= _MOST * len(ticks):  # the rows are a step apart already
-        anchor, lead = phase, 0
+        early = (phase - ticks) % size  # as when a holiday moves Friday's row to Thursday
+        anchor, lead = phase, int(early[early < size / 2].max()) if unit == "time" and size == WEEK else 0
     elif unit == "month":
         anchor = lead = size - 1 if day == "E" else 0
     else:

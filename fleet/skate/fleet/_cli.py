@@ -50,6 +50,11 @@ def _listed(context: click.Context, parameter: click.Parameter, values: tuple[st
     return [name.strip() for value in values for name in value.split(",") if name.strip()] if values else None
 
 
+def _find_models_here() -> None:
+    """A script that fitted a user's model could import it from the current folder, and a command cannot."""
+    sys.path.append(os.getcwd())
+
+
 def _write_csv(frame: pd.DataFrame, file: Any) -> None:
     """For people, whose spreadsheets would run an id such as =1+1 as a formula."""
     texts = {
@@ -128,6 +133,7 @@ def predict(folder: Path, out: Path | None, **options: Any) -> None:
     """Forecast every series. Without --out, print CSV."""
     if out and out.suffix.lower() not in _WRITERS:
         raise click.BadParameter("it must end in .parquet, .csv or .xlsx.", param_hint="--out")
+    _find_models_here()
     frame = Fleet(folder).predict(**_given(options))
     if out is None:
         _write_csv(frame, sys.stdout)
@@ -152,6 +158,7 @@ def predict(folder: Path, out: Path | None, **options: Any) -> None:
 def serve(folder: Path, **options: Any) -> None:
     """Answer forecast requests over HTTP, always from the current version, until SIGINT or SIGTERM."""
     opened = Fleet(folder)
+    _find_models_here()
     skate.init()
     url = opened.serve(**_given(options))
     with until_signalled() as signalled:

@@ -5,6 +5,7 @@ Each block is tried with every pattern, and what all blocks have shown together 
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,7 +17,11 @@ import pyarrow.compute as pc
 
 from skate.fleet._errors import DataError, option
 
-STEPS, ISO = "steps", "ISO8601"
+STEPS, ORDER, ISO = "steps", "order", "ISO8601"
+ASK_FOR_ORDER = (
+    f"To take the table's periods as consecutive steps, pass {option('date_format', ORDER)} and no freq, with the "
+    f"periods in a year as {option('season')}."
+)
 _EXCEL, _UNIX = "excel", "unix"
 _DAYS = (
     *(mark.join(order) for mark in "/-." for order in (("%d", "%m", "%Y"), ("%d", "%m", "%y"), ("%y", "%m", "%d"))),
@@ -25,7 +30,7 @@ _DAYS = (
 )
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _PERIODS = (
-    *("%m/%Y", "%m-%Y", "%Y/%m", "%YM%m", "%b %Y", "%B %Y", "%b-%Y", "%Y-%b", "%b-%y", "%b %y", "%y-%b"),
+    *("%m/%Y", "%m-%Y", "%m.%Y", "%Y/%m", "%YM%m", "%b %Y", "%B %Y", "%b-%Y", "%Y-%b", "%b-%y", "%b %y", "%y-%b"),
     *("%G-W%V", "%GW%V", "%G-%V", "%YQ%q", "%Y-Q%q", "%Y Q%q", "Q%q %Y", "Q%q-%Y"),
 )
 _YEAR = r"(?:19|20)\d\d"
@@ -86,7 +91,42 @@ def _unread(cells: Any, form: str, is_given: bool) -> list[str]:
         return list(cells[~cells.str.fullmatch(r"-?\d{1,18}")][:1])
     if form in _NUMBERS and not is_given and not (looks_right := cells.str.fullmatch(_NUMBERS[form])).all():
         return list(cells[~looks_right][:1])
+    if "%V" in form:  # so that a week which its year lacks is refused for what it is, once the form is chosen
+        return list(cells[_dates(_week_earlier(cells), form)[0].isna()][:1])
     return list(cells[_dates(cells, form)[0].isna()][:1])
+
+
+def _week_earlier(cells: Any) -> Any:
+    """With 52 for each week 53."""
+    return cells.str.replace(r"(^|\D|\d{4})53(\D|$)", r"\g<1>52\2", regex=True)
+
+
+def _check_weeks(cells: Any, form: str) -> None:
+    lasts = cells[cells != _week_earlier(cells)]
+    following = _dates(_week_earlier(lasts), form)[0] + pd.Timedelta(weeks=1)
+    if len(lacking := lasts[(following.dt.isocalendar()["week"] == 1).to_numpy(bool)]):
+        raise DataError(
+            f"The time {lacking.iloc[0]!r} is week 53 of a year that has 52 in ISO 8601, so these may be fiscal weeks. "
+            f"{ASK_FOR_ORDER}"
+        )
+
+
+def in_order(name: str, distinct: Any) -> Any:
+    """For each of a column's distinct periods, its number in order of time, from 1."""
+    if pa.types.is_string(distinct.type):
+        distinct = _sortable(name, distinct)
+    return pc.rank(distinct, tiebreaker="dense").cast(pa.int64())
+
+
+def _sortable(name: str, distinct: Any) -> Any:
+    with contextlib.suppress(DataError):
+        return pa.array(read_times(distinct, choose_form(name, try_forms(distinct, None)))[0])
+    cells = distinct.to_pandas()
+    if len(odd := cells[~cells.str.fullmatch(r"\D*\d{4}\D*\d{1,2}|(?:FY ?)\d\d\D+\d{1,2}|\D*\d+")]):
+        raise DataError(f"The order of {odd.iloc[0]!r} in the column {name!r} is unknown. Write it as in 2024-05.")
+    if cells.str.replace(r"\d", "", regex=True).nunique() > 1:
+        raise DataError(f"The periods in the column {name!r} have different words. Write them all as in 2024-05.")
+    return pa.array([" ".join(number.zfill(20) for number in re.findall(r"\d+", cell)) for cell in cells])
 
 
 def choose_form(name: str, evidence: Evidence) -> str:
@@ -130,6 +170,8 @@ def read_times(column: Any, form: str) -> tuple[Any, Any]:
     rows = pc.index_in(column, distinct).to_numpy()
     if form == STEPS:
         return cells.to_numpy(np.int64)[rows], None
+    if "%V" in form:
+        _check_weeks(cells, form)
     times, offsets = _dates(cells, form)
     return times.to_numpy("datetime64[us]").view(np.int64)[rows], None if offsets is None else offsets[rows]
 
@@ -140,15 +182,17 @@ def _dates(cells: Any, form: str) -> tuple[Any, Any]:
         numbers = pd.to_numeric(cells, errors="coerce")
         seconds = (numbers - 25_569) * 86_400 if form == _EXCEL else numbers.where(numbers < 1e11, numbers / 1000)
         return pd.to_datetime(seconds, unit="s", errors="coerce").dt.round("s" if form == _EXCEL else "ms"), None
+    given = form
     if "%q" in form:  # which strptime lacks
-        parts = cells.str.extract("^" + form.replace("%Y", r"(?P<y>\d{4})").replace("%q", "(?P<q>[1-4])") + "$")
+        if sorted(re.findall("%.", form.replace("%Y", "%y"))) != ["%q", "%y"]:
+            raise DataError(f"The date_format {form!r} must have one %q, one %Y or %y, and nothing else with a %.")
+        pattern = re.escape(form).replace("%Y", r"(?P<y>\d{4})").replace("%y", r"(?P<y>\d\d)")
+        parts = cells.str.extract("^" + pattern.replace("%q", "(?P<q>[1-4])") + "$")
         months = parts["q"].map({"1": "-01", "2": "-04", "3": "-07", "4": "-10"}).fillna("")
-        cells, form = parts["y"].fillna("") + months, "%Y-%m"
+        cells, form = parts["y"].fillna("") + months, "%Y-%m" if "%Y" in form else "%y-%m"
     elif re.search("%[VWU]", form) and not re.search("%[uwaA]", form):
-        cells, form = (
-            cells + (" 7" if "%U" in form else " 1"),
-            (form.replace("%Y", "%G") if "%V" in form else form) + " %u",
-        )
+        cells = cells + (" 0" if "%U" in form else " 1")
+        form = form.replace("%Y", "%G") + " %u" if "%V" in form else form + " %w"
     offsets = None
     if form == ISO or form.endswith("%z"):
         parts = cells.str.extract(_OFFSET)
@@ -161,4 +205,4 @@ def _dates(cells: Any, form: str) -> tuple[Any, Any]:
     try:
         return pd.to_datetime(cells, format=form, errors="coerce"), offsets
     except (ValueError, re.error) as error:
-        raise DataError(f"The date_format {form!r} is not a pattern for strptime: {error}") from None
+        raise DataError(f"The date_format {given!r} is not a pattern for strptime: {error}") from None

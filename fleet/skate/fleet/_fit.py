@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import sys
@@ -23,7 +24,7 @@ from skate.fleet._progress import Progress
 from skate.fleet._reading import plain_errors, read_table
 from skate.fleet._series import Series
 from skate.fleet._settings import Method, Settings
-from skate.fleet._sources import open_table
+from skate.fleet._sources import Source, open_table
 from skate.fleet._status import FILLED, describe_calendar, describe_filled
 from skate.fleet._writer import Writer, check_folder, writing
 
@@ -77,7 +78,7 @@ def fit(
     kept = {name: value for name, value in remembered(folder).items() if name not in given} if remember else {}
     reminder = f"Kept from the last fit: {describe_options(kept)}" if kept else ""
     try:
-        settings, candidates, series, count = _prepared(table, kept | given)
+        settings, candidates, series, count = _prepared(table, given, kept)
     except ValueError as error:
         if reminder:
             error.args = (f"{error} {reminder}. To start afresh, pass remember=False (--no-remember).",)
@@ -91,15 +92,21 @@ def fit(
     return Fleet(folder)
 
 
-def _prepared(table: Any, given: dict[str, Any]) -> tuple[Settings, list[Candidate], Iterator[Series], int]:
+def _prepared(
+    table: Any, given: dict[str, Any], kept: dict[str, Any]
+) -> tuple[Settings, list[Candidate], Iterator[Series], int]:
     """Check the options and the whole table. Return the settings, the candidates, the series and their number."""
-    options = Options(**given)
+    options = Options(**kept | given)
     resolve(options.models, 1, bool(options.regressors))  # so that a mistake shows before the table is read
     skate.get_runtime_context()  # which starts a cluster, if there is none
     skate.util.preload("skate.fleet", *sys.modules.keys() & {"sklearn", "statsforecast", "torch"})
     with plain_errors():
-        source = open_table(table, options.file)
-    read = read_table(source, options.layout, options.freq, options.duplicates)
+        file = dataclasses.replace(options.file, encoding=given.get("encoding"), earlier_encoding=kept.get("encoding"))
+        source = open_table(table, file)
+    if mark := kept.get("decimal"):  # it only settles a doubt, and not against what this kind of file usually has
+        source = Source(source.dataset, mark if source.usual_decimal in (None, mark) else None)
+    layout = msgspec.structs.replace(options.layout, decimal=given.get("decimal"))
+    read = read_table(source, layout, options.freq, options.duplicates)
     season = options.season_on(read.grid)
     candidates = resolve(options.models, season, bool(options.regressors))
     method = Method(
@@ -116,7 +123,7 @@ def _prepared(table: Any, given: dict[str, Any]) -> tuple[Settings, list[Candida
         ends=options.ends or ("table" if read.is_dated or options.missing == "zero" else "own"),
     )
     imported = {candidate.name: code_of(candidate.model)[1] for candidate in candidates}
-    settings = Settings(read.layout, read.id_types, method, options.to_remember(given), imported)
+    settings = Settings(read.layout, read.id_types, method, options.to_remember(kept | given), imported)
     counts, series = read.series(settings)
     filled = {kind: counts[kind] for kind in ("steps", *FILLED)}
     return msgspec.structs.replace(settings, filled=filled), candidates, series, counts["series"]

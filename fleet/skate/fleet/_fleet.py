@@ -45,7 +45,7 @@ class Fleet:
         version: int | None = None,
         date_format: str | None = None,
         decimal: str | None = None,
-        encoding: str = "utf-8",
+        encoding: str | None = None,
         delimiter: str | None = None,
         skip_rows: int = 0,
         sheet: str | int | None = None,
@@ -54,7 +54,8 @@ class Fleet:
         with opened(self.folder) as index:
             chosen = index.version(version)
             settings = chosen.settings
-            reading = Reading(date_format, decimal, FileOptions(encoding, delimiter, skip_rows, sheet))
+            file = FileOptions(encoding, delimiter, skip_rows, sheet, (settings.options or {}).get("encoding"))
+            reading = Reading(date_format, decimal, file)
             warn_of_libraries(chosen)
             asked = horizon_and_level(settings, horizon, level)
             observed, coming = reading.rows(observations, settings, True), reading.rows(future, settings, False)

@@ -9,14 +9,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from skate._common.checks import check_count
 from skate.fleet import _code as code
 from skate.fleet import _rows as rows
-from skate.fleet._dates import STEPS
+from skate.fleet._dates import ORDER, STEPS
 from skate.fleet._errors import DataError, FleetError, LibraryVersionWarning
 from skate.fleet._grid import Moment, latest, weeks_and_days
 from skate.fleet._outputs import ExplosionError, with_interval
@@ -27,6 +27,8 @@ from skate.fleet._selection import trial_regressors
 from skate.fleet._series import filled, known_length, on_grid, to_steps
 from skate.fleet._settings import MAX_HORIZON, Layout, Settings, check_level
 from skate.fleet.models import Lags, SeasonalNaive, StatsForecast, Values
+
+_IMPORTABLE = "Its code must be importable here, as it was for the fit: add its folder to PYTHONPATH."
 
 
 class Observed(NamedTuple):
@@ -57,7 +59,7 @@ class Question(NamedTuple):
 
 class Answer(NamedTuple):
     end: int
-    """The tick of the last step that is known."""
+    """The tick of the last step that is known, on the grid of forecasts."""
     values: Values
     """Three rows: the forecast, and its lower and upper bounds."""
     model: str
@@ -81,9 +83,11 @@ def rows_by_key(
     """Reads a further table. Where it does not say otherwise, its dates are written as the fleet's own were."""
     if not len(table := rows.tidy(table, layout)):
         return {}
+    if layout.target and (settings.options or {}).get("date_format") == ORDER:
+        raise DataError("This fleet numbers its table's periods, so it cannot place new ones. Fit it again with them.")
     grid = settings.method.grid
     usual = STEPS if grid.unit == "step" else settings.layout.date_format
-    like_ours = msgspec.structs.replace(layout, date_format=layout.date_format or usual)
+    like_ours = replace(layout, date_format=layout.date_format or usual)
     if any((survey := rows.survey(table, like_ours)).times.obstacles.values()):
         survey = rows.survey(table, layout)
     layout = rows.settle(layout, [survey], usual_decimal)
@@ -111,6 +115,15 @@ class Forecaster:
         return bool(self.record.forecast) and is_plain and question.horizon <= method.horizon
 
     def answer(self, question: Question) -> Answer:
+        if not (grid := self.version.settings.method.grid).wall_zone:
+            return self._answer(question)
+        # The model's steps follow the wall, which skips an hour in spring and repeats one in autumn.
+        end = self.record.end + (len(self._observed(question, recent := self._recent())) - len(recent)) * grid.size
+        steps = grid.steps_ahead(end, question.horizon)
+        _, values, name = self._answer(question._replace(horizon=int(steps.max()) + 1))
+        return Answer(grid.in_utc(end), values[:, steps], name)
+
+    def _answer(self, question: Question) -> Answer:
         record, method = self.record, self.version.settings.method
         if self.is_stored(question):
             stored = np.frombuffer(record.forecast).reshape(3, -1)
@@ -159,7 +172,7 @@ class Forecaster:
         try:
             doubt = self._other_code(model := unpickled(self.record.model))
         except Exception as error:
-            remedy = mismatches(self.version.libraries) or "Its code must be importable here, as it was for the fit."
+            remedy = mismatches(self.version.libraries) or _IMPORTABLE
             raise FleetError(f"{self._subject(question)} cannot be loaded: {error!r:.500}. {remedy}") from error
         if doubt:
             raise FleetError(
@@ -207,6 +220,8 @@ class Forecaster:
         no_times = np.empty(0, np.int64)
         rows = given.rows or Rows(question.key, no_times, no_times, recent[:0])
         start, end = grid.rows.tick(given.first) if grid.rows else first, given.last if method.ends == "table" else None
+        if grid.wall_zone:
+            start = min(start, grid.in_utc(first))
         start, new = to_steps(rows, settings, start, end, Counter(), recent)
         at = kept + (start - first) // grid.size
         new, at = new[max(kept - at, 0) :], max(at, kept)
@@ -219,15 +234,24 @@ class Forecaster:
         """The steps to forecast, with their regressors and without a target."""
         settings, grid = self.version.settings, self.version.settings.method.grid
         X = np.full((question.horizon, len(settings.layout.regressors)), np.nan)
+        ticks = end + np.arange(1, question.horizon + 1) * grid.size
         if given := question.future:
             if (days := grid.rows or grid).unit == "weekday":
                 is_open = np.isin(weeks_and_days(given.wall)[1], days.open_days)
                 given = Rows(given.key, given.wall[is_open], given.offset[is_open], given.values[is_open])
-            untargeted = msgspec.structs.replace(settings, layout=msgspec.structs.replace(settings.layout, target=None))
-            X, _ = on_grid(given, grid.ticks(given.wall, given.offset), end + grid.size, len(X), grid, untargeted)
-        if (is_missing := np.isnan(X)).any():
+            untargeted = replace(settings, layout=replace(settings.layout, target=None))
+            if grid.wall_zone:  # autumn repeats an hour
+                untargeted = replace(untargeted, method=replace(settings.method, duplicates="mean"))
+            X, is_absent = on_grid(given, grid.ticks(given.wall, given.offset), ticks[0], len(X), grid, untargeted)
+            X = X.copy()
+            for at in self.record.promotions:
+                X[np.isnan(X[:, at]) & ~is_absent, at] = 0
+        is_missing = np.isnan(X)
+        if grid.wall_zone:  # and spring skips one
+            is_missing[grid.times(ticks).tz_convert(grid.wall_zone).tz_localize(None).asi8 != ticks] = False
+        if is_missing.any():
             step, column = np.argwhere(is_missing)[0]
-            (time,) = grid.labels(np.array([end + (step + 1) * grid.size]))
+            (time,) = grid.labels(ticks[step : step + 1])
             raise DataError(
                 f"The series {settings.layout.name(question.key)} needs the regressor "
                 f"{settings.layout.regressors[column]!r} at {time}. "

@@ -1,8 +1,8 @@
 """The step in time between a series' values, and how times and positions map to each other.
 
 A time is a whole number: the table's own, or microseconds since 1970. Steps of a day or more follow the clock on the
-wall, so that a change of daylight saving time moves nothing. Shorter ones follow UTC, so that no hour is skipped or
-repeated.
+wall, so that a change of daylight saving time moves nothing. Shorter rows and forecasts follow UTC, so that no hour
+is skipped or repeated, while their models may still follow the wall, as seasons do.
 """
 
 from __future__ import annotations
@@ -52,10 +52,25 @@ class Grid(msgspec.Struct, frozen=True):
     """The ticks by which a period begins before the time that names it."""
     rows: Grid | None = None
     """The shorter step of the table's rows, where several are merged into each of these steps."""
+    wall_zone: str | None = None
+    """The zone whose clock these short steps follow, while `rows` follows UTC."""
 
     @property
     def follows_utc(self) -> bool:
-        return self.unit == "time" and self.size % DAY != 0
+        return self.unit == "time" and self.size % DAY != 0 and not self.wall_zone
+
+    @property
+    def of_forecasts(self) -> Grid:
+        return msgspec.structs.replace(self, wall_zone=None) if self.wall_zone else self
+
+    def in_utc(self, tick: int) -> int:
+        """For a grid with a `wall_zone`. A repeated hour is taken for the first of the two."""
+        return tick - int(self.localised(np.array([tick]), None)[1][0])
+
+    def steps_ahead(self, end: int, horizon: int) -> Times:
+        """For each step in UTC that follows the tick `end`, its place among those that follow on the wall."""
+        utc = self.in_utc(end) + np.arange(1, horizon + 1) * self.size
+        return np.maximum((self.localised(utc, np.zeros_like(utc))[0] - end) // self.size - 1, 0)
 
     @property
     def length(self) -> int:
@@ -107,11 +122,13 @@ class Grid(msgspec.Struct, frozen=True):
             utc = self._zoned(pd.DatetimeIndex(wall.astype("datetime64[us]"))).asi8
         else:
             utc = wall - offset
-            wall = pd.DatetimeIndex(utc.astype("datetime64[us]"), tz="UTC").tz_convert(self.zone).tz_localize(None).asi8
+            times = pd.DatetimeIndex(utc.astype("datetime64[us]"), tz="UTC")
+            wall = times.tz_convert(self.wall_zone or self.zone).tz_localize(None).asi8
         return wall, wall - utc
 
     def _zoned(self, times: Any) -> Any:
-        return times.tz_localize(self.zone, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward")
+        zone = self.wall_zone or self.zone
+        return times.tz_localize(zone, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward")
 
     def times(self, ticks: Times) -> Any:
         """The column that shows these ticks to the user."""
@@ -120,7 +137,7 @@ class Grid(msgspec.Struct, frozen=True):
         times = pd.DatetimeIndex(self.starts(ticks).astype("datetime64[us]"))
         if self.zone is None:
             return times
-        return times.tz_localize("UTC").tz_convert(self.zone) if self.follows_utc else self._zoned(times)
+        return (times.tz_localize("UTC") if self.follows_utc else self._zoned(times)).tz_convert(self.zone)
 
     def labels(self, ticks: Times) -> list[Any]:
         """The same, for JSON and messages."""

@@ -37,7 +37,7 @@ class Options:
     ends: str | None = None
     date_format: str | None = None
     decimal: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
     delimiter: str | None = None
     skip_rows: int = 0
     sheet: str | int | None = None
@@ -88,6 +88,8 @@ class Options:
             "regressors": [*self.regressors],
             "models": listed(self.models) if are_named else _OWN_MODELS,
         }
+        # A sheet's place, unlike its name, may be another sheet's in the next workbook.
+        names = [name for name in names if name != "sheet" or isinstance(self.sheet, str)]
         return {name: plain.get(name, getattr(self, name)) for name in names}
 
 

@@ -82,7 +82,7 @@ def predict(index: Registry, version: Version, entries: list[Entry], questions: 
     names = np.empty(len(entries), object)
     for at, answer in _answers(index, version, entries, questions):
         ends[at], values[:, at], names[at] = answer
-    grid, each = settings.method.grid, np.repeat(np.arange(len(entries)), horizon)
+    grid, each = settings.method.grid.of_forecasts, np.repeat(np.arange(len(entries)), horizon)
     ids = id_columns((entry.key for entry in entries), settings)
     frame = pa.table(ids).take(each).to_pandas()
     frame[settings.layout.time] = grid.times((ends[:, None] + np.arange(1, horizon + 1) * grid.size).ravel())

@@ -49,6 +49,8 @@ class Record(msgspec.Struct, frozen=True):
     """Format 1 has none."""
     trial: bytes = b""
     """Where regressors are needed, what `forecast` would be with stand-ins for them."""
+    promotions: tuple[int, ...] = ()
+    """The places of the regressors that are 0 where they are unknown."""
 
 
 class Outcome(NamedTuple):

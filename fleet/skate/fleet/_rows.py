@@ -99,13 +99,23 @@ def survey(table: pa.Table, layout: Layout) -> Survey:
     is_written = is_text(times) or types.is_integer(times.type) or types.is_floating(times.type)
     if not (is_written or types.is_timestamp(times.type) or types.is_date(times.type)):
         raise DataError(f"The time column {layout.time!r} holds {times.type}, and not dates or whole numbers.")
-    styles = (spreadsheets.NumberStyle.of(name, table[name]) for name in layout.numbers if is_text(table[name]))
+    styles = (_style(name, table[name]) for name in layout.numbers if is_text(table[name]))
     return Survey(
         dates.try_forms(times, layout.date_format) if is_written else dates.merge([]),
         functools.reduce(operator.or_, styles, spreadsheets.NumberStyle()),
         tuple(str(table[name].type) for name in layout.ids),
         times.type,
     )
+
+
+def _style(name: str, column: Any) -> spreadsheets.NumberStyle:
+    style = spreadsheets.NumberStyle.of(name, column)
+    if not style.fitting_marks() and pc.any(pc.match_substring_regex(column, r"^\p{Pd}+$")).as_py():
+        raise DataError(
+            f"The column {name!r} has a dash for a number, which may mean 0 or an unknown value. Write 0 in those "
+            "cells, or leave them empty."
+        )
+    return style
 
 
 def settle(layout: Layout, surveys: Iterable[Survey], usual_decimal: str | None) -> Layout:

@@ -14,7 +14,7 @@ from skate.fleet import _outputs as outputs
 from skate.fleet import _records as records
 from skate.fleet._candidates import Candidate
 from skate.fleet._records import Limits, Outcome, Record
-from skate.fleet._series import Series, filled, known_length
+from skate.fleet._series import Series, filled, is_promotion, known_length
 from skate.fleet._settings import Method
 from skate.fleet.models import Model, Naive, SeasonalNaive, StatsForecast, Values, _Ridge, seasons_ahead
 
@@ -154,7 +154,8 @@ def _stored(
     values = outputs.with_interval(model, lag + method.horizon, X, method.level, spread, method.season, history.limits)
     forecast, end = values[:, lag:].tobytes(), series.start + (len(history.whole) - 1) * method.grid.size
     stored, trial = (forecast, b"") if X is None else (b"", forecast)
-    record = Record(end, recent.tobytes(), test.latest, spread, stored, content, lag, history.limits, trial)
+    promotions = tuple(at for at in range(len(method.regressors)) if is_promotion(history.whole[:, 1 + at]))
+    record = Record(end, recent.tobytes(), test.latest, spread, stored, content, lag, history.limits, trial, promotions)
     scores = test.mae, baseline.mae, test.rmsse, baseline.rmsse
     return Outcome(series.key, state, name, error, *scores, libraries, records.encode(record))
 

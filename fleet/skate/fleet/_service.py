@@ -116,7 +116,7 @@ class Forecasts:
             return _reply([self._forecast(index, version, ask) for ask in asked])
 
     def _forecast(self, index: Registry, version: Version, ask: _Ask) -> dict[str, Any]:
-        layout, grid = version.settings.layout, version.settings.method.grid
+        layout, grid = version.settings.layout, version.settings.method.grid.of_forecasts
         if ask.future and not layout.regressors:
             raise DataError("This fleet has no regressors, so it has no use for their future values.")
         observed = _rows(ask.observations, key := key_of(ask.id, layout), layout.target, version)

@@ -14,6 +14,7 @@ import pyarrow as pa
 from skate import data
 from skate._common.text import hint
 from skate.data import spreadsheets
+from skate.exceptions import RayTaskError
 from skate.fleet import _wide as wide
 from skate.fleet._errors import DataError, option
 from skate.fleet._settings import Layout
@@ -21,10 +22,12 @@ from skate.fleet._settings import Layout
 
 @dataclass(frozen=True)
 class FileOptions:
-    encoding: str = "utf-8"
+    encoding: str | None = None
     delimiter: str | None = None
     skip_rows: int | None = None
     sheet: str | int | None = None
+    earlier_encoding: str | None = None
+    """That of an earlier file. This one has it only if it is not UTF-8, which other text is not by chance."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,14 @@ def open_table(given: Any, options: FileOptions) -> Source:
             return Source(data.read_json(location))
         case "excel":
             return Source(data.read_excel(location, sheet=options.sheet, **as_text), None)  # a cell may be text
-    dataset = data.read_csv(location, encoding=options.encoding, delimiter=options.delimiter, **as_text)
+    as_text["delimiter"] = options.delimiter
+    encoding = options.encoding or "utf-8"
+    if options.earlier_encoding and not options.encoding:
+        try:
+            data.read_csv(location, **as_text).materialize()
+        except (ValueError, RayTaskError):
+            encoding = options.earlier_encoding
+    dataset = data.read_csv(location, encoding=encoding, **as_text)
     return Source(dataset, spreadsheets.usual_decimal_mark(dataset))
 
 

@@ -24,6 +24,8 @@ FILLED = {
     "blank": "blank cells interpolated",
     "late": "steps without a value at the ends of series",
     "part_periods": "part periods left out",
+    "part_loaded": "last steps left out, since most series lack them",
+    "estimated": "series without a whole period, estimated from their rows",
 }
 _NOTES = {
     "short": "too short for the model or for the season",
@@ -58,7 +60,8 @@ class Status:
     """A sentence about the libraries that have changed since the fit, or nothing."""
     filled: dict[str, int] = field(default_factory=dict)
     """Of the table's "steps", how many were absent rows taken as "zeros", interpolated "absent" rows or "blank" cells,
-    and "late" ones after a series' last value. Also the "part_periods" that were left out."""
+    and "late" ones after a series' last value. Also the "part_periods" and "part_loaded" last steps that were left
+    out, and the series whose only period was "estimated"."""
     calendar: str = ""
     """The step, the season and the horizon, in words."""
 

@@ -11,15 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from skate.fleet import _dates as dates
-from skate.fleet._errors import DataError
 from skate.fleet._settings import Layout
+from skate.fleet._totals import WORD
 
 
 def period_columns(names: Sequence[str], date_format: str | None) -> list[str]:
     """The columns that are named for periods, if there are several.
 
     They are those with a digit, from the first time on. So a mistyped one is refused later, and not passed over.
+    One such as "Total 2021" is no period.
     """
+    date_format = None if date_format == dates.ORDER else date_format
+    names = [name for name in names if not re.search(rf"(?i)\b({WORD})\b", name)]
 
     def is_no_time(name: str) -> bool:
         return all(dates.try_forms(pa.array([name.strip()]), date_format).obstacles.values())
@@ -31,18 +34,11 @@ def period_columns(names: Sequence[str], date_format: str | None) -> list[str]:
 def melted(table: pa.Table, layout: Layout) -> pa.Table:
     """The table has the ids and then the periods. An empty cell is an absent row, as it is in a pivot table."""
     ids, periods = table.select(layout.ids), table.drop_columns(list(layout.ids))
-    for column in ids.columns:
-        if totals := [
-            text for text in column.to_pylist() if re.fullmatch(r"(?i)\s*(all|sum|(grand )?totals?):?\s*", str(text))
-        ]:
-            raise DataError(f"The row {totals[0]!r} looks like the sum of the others. Remove it, or rename the series.")
     is_text = any(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in periods.schema.types)
     kind = pa.string() if is_text else pa.float64()
     cells = pa.chunked_array([part for column in periods.columns for part in column.cast(kind).chunks], kind)
     is_empty = pc.equal(pc.utf8_trim_whitespace(cells), "") if is_text else pc.is_nan(cells)
     is_kept = ~is_empty.fill_null(True).to_numpy().reshape(periods.num_columns, len(table))
-    has_id = ids.columns[0].cast(pa.string()).fill_null("").to_numpy() != ""
-    is_kept[0] |= has_id & ~is_kept.any(axis=0)  # so that a series without any value is still a series
     columns, rows = np.nonzero(is_kept)
     long = ids.take(rows).append_column(layout.time, pa.array(periods.column_names).take(columns))
     return long.append_column(layout.target, cells.filter(is_kept.ravel()))

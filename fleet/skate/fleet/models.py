@@ -5,6 +5,7 @@ Fleets store instances of these classes as pickles, so their names and attribute
 
 from __future__ import annotations
 
+import warnings
 from statistics import NormalDist
 from typing import Any, Protocol, TypeAlias
 
@@ -118,7 +119,11 @@ class _Statistical(StatsForecast):
     def fit(self, y: Values, X: Values | None = None) -> StatsForecast:
         if len(y) < 2 * self.model.season_length:
             self.model.season_length = 1
-        return super().fit(y, X)
+        if np.ptp(y):
+            return super().fit(y, X)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the test for a season divides by the variance, which is 0
+            return super().fit(y, X)
 
 
 class Lags:
