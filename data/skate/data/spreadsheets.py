@@ -12,9 +12,10 @@ from skate.data._files.listing import extension_of, list_files
 from skate.data._files.numbers import NumberStyle, read_numbers
 from skate.data._files.parquet import Parquet
 from skate.data._files.reading import Read
+from skate.data._files.totals import TOTAL_WORDS
 from skate.data.dataset import Dataset
 
-__all__ = ["NumberStyle", "file_format", "read_numbers", "usual_decimal_mark", "write_excel"]
+__all__ = ["TOTAL_WORDS", "NumberStyle", "file_format", "read_numbers", "usual_decimal_mark", "write_excel"]
 
 _FORMATS = {extension: kind.__name__.lower() for kind in (CSV, Excel, JSON, Parquet) for extension in kind.extensions}
 

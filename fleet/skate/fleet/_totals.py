@@ -11,13 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from skate.data.spreadsheets import TOTAL_WORDS
 from skate.fleet._errors import DataError
 from skate.fleet._settings import SEPARATOR, Layout
 
-WORD = (
-    r"(grand |sub-? ?)?total[es]?|totaal|sum|somme|summ?[ae]|(ins)?gesamt(summe|ergebnis)?|overall|итого|合計|合计|总计"
-)
-_LABEL = rf"(?i)(^|{SEPARATOR})({WORD}|(all|total) \pL+|all):?($|{SEPARATOR})"
+_LABEL = rf"(?i)(^|{SEPARATOR})({TOTAL_WORDS}|(all|total) \pL+|all):?($|{SEPARATOR})"
 _MOST_LABELS = 20
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from skate.data.spreadsheets import TOTAL_WORDS
 from skate.fleet import _dates as dates
 from skate.fleet._settings import Layout
-from skate.fleet._totals import WORD
 
 
 def period_columns(names: Sequence[str], date_format: str | None) -> list[str]:
@@ -22,7 +22,7 @@ def period_columns(names: Sequence[str], date_format: str | None) -> list[str]:
     One such as "Total 2021" is no period.
     """
     date_format = None if date_format == dates.ORDER else date_format
-    names = [name for name in names if not re.search(rf"(?i)\b({WORD})\b", name)]
+    names = [name for name in names if not re.search(rf"(?i)\b({TOTAL_WORDS})\b", name)]
 
     def is_no_time(name: str) -> bool:
         return all(dates.try_forms(pa.array([name.strip()]), date_format).obstacles.values())

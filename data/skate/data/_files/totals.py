@@ -15,10 +15,12 @@ from skate.data._files.header import Row
 from skate.data._files.listing import BadFileError
 from skate.data._files.numbers import sum_of
 
-_LABEL = (
-    r"(?i)^\s*((grand |sub-? ?)?totals?|sum|all|overall|(gesamt|zwischen)?summe|(ins)?gesamt|totale|totaal|total "
-    r"général|total general|somme|summ?a|soma|razem|итого|всего|合計|合计|总计):?\s*$"
+TOTAL_WORDS = (
+    r"(grand |sub-? ?)?total[es]?|total général|total general|totaal|sum|somme|soma|summ?[ae]|zwischensumme|"
+    r"(ins)?gesamt(summe|ergebnis)?|overall|razem|итого|всего|合計|合计|总计"
 )
+"""A regular expression for the words that label a row or column of totals, in several languages."""
+_LABEL = rf"(?i)^\s*({TOTAL_WORDS}|all):?\s*$"
 _ROUNDING = 0.002
 """A report rounds its rows and its total apart, so they may differ by about this share."""
 
