@@ -73,6 +73,15 @@ def _a_shared_cluster_preloads_what_its_module_uses(request):
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _a_module_leaves_no_cluster_running():
+    """Otherwise the next module would fail in its place."""
+    yield
+    is_running = skate.is_initialized()
+    skate.shutdown()
+    assert not is_running, "a test of this module used Skate without a fixture that ends it"
+
+
 @pytest.fixture(autouse=True)
 def _a_tests_own_cluster_preloads_what_the_test_uses(request):
     with preloading_for(request, inspect.getsource(request.function)):
