@@ -24,9 +24,10 @@ test: $(VENV)/.dev
 test-ray: $(VENV)/.dev $(VENV)/ray-$(RAY_VERSION)
 	PYTHONPATH=$(abspath $(VENV)/ray-$(RAY_VERSION)) $(BIN)/python benchmarks/sandbox.py $(BIN)/python -m pytest --ray --timeout-method=thread --capture=sys $(ARGS)
 
-# Each dependency is held to the lowest version that pyproject.toml declares.
+# Each dependency is held to the lowest version that pyproject.toml declares. The benchmarks are left out,
+# since old versions of their peers, such as torchrun and statsforecast, hang or compile for minutes.
 test-lowest: $(VENV)-lowest/.dev
-	$(VENV)-lowest/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(VENV)-lowest/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder -k "not benchmark" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -206,7 +206,7 @@ def test_files_shuffles_and_values_on_either_engine(cluster, tmp_path):
     assert ds.join(data.range(5)).count() == 5
 
 
-def test_a_stage_that_fails_reads_the_error_of_a_task_that_ended_before_its_cancellation(monkeypatch):
+def test_a_stage_that_fails_reads_the_error_of_a_task_that_ended_before_its_cancellation(cluster, monkeypatch):
     """The node would otherwise log that error as unhandled, under the one that is raised."""
 
     @skate.remote

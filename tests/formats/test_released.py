@@ -61,6 +61,7 @@ def test_an_algorithms_checkpoint(folder, tmp_path):
 
 @pytest.mark.parametrize("version", ["1", "2"])
 def test_a_fleet(tmp_path, version):
+    pytest.importorskip("numpy", "2")  # which pickled its models
     folder = shutil.copytree(Path(__file__).with_name(version) / "fleet", tmp_path / "fleet")
     index = (folder / "index.sqlite").read_bytes()
     frame = (opened := fleet.Fleet(folder)).predict(horizon=4)

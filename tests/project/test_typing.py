@@ -5,6 +5,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 # Each comment is the start of what mypy must say about its line. It must say nothing about the others.
 PROGRAM = """
     import skate
@@ -32,6 +34,7 @@ PROGRAM = """
 
 
 def test_mypy_knows_what_a_task_takes_and_returns(tmp_path):
+    pytest.importorskip("mypy")
     source = textwrap.dedent(PROGRAM)
     (tmp_path / "program.py").write_text(source)
     config = Path(__file__).parents[2] / "pyproject.toml"  # it spares mypy from reading torch

@@ -26,6 +26,7 @@ def test_the_torch_model_answers_in_batches_and_refuses_a_bad_image():
 @pytest.mark.timeout(600)
 @pytest.mark.torch
 def test_the_language_model_answers():
+    pytest.importorskip("transformers", "4.56")
     folder = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert "Paris" in output_of("examples/serve_text_stream.py", folder)
 

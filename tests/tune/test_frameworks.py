@@ -125,6 +125,7 @@ print(best.hyperparameters, best.objective < 0.5, best.run_summary.get_last_chec
 
 
 def test_hugging_faces_search_runs_unchanged(tmp_path):
+    pytest.importorskip("transformers", "5")  # older ones call a function that `datasets` has dropped
     command = (sys.executable, "-m", "skate", "run")
     result = run_script(tmp_path, HUGGING_FACE, command=command, env={"HF_HUB_OFFLINE": "1"})
     assert "{'learning_rate': 0.5} True True" in result.stdout
