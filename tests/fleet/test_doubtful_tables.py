@@ -216,3 +216,12 @@ def test_the_command_imports_a_model_from_the_current_folder(tmp_path):
     (command := tmp_path / "f" / "command.py").write_text("from skate.fleet._cli import fleet; fleet()")
     line = [sys.executable, command, "predict", "f", "--horizon=2"]
     assert "a,10,7.0," in subprocess.check_output(line, cwd=tmp_path, text=True)
+
+
+def test_coming_months_that_are_filled_with_zeros_are_asked_about(fit):
+    months = pd.date_range("2023", periods=24, freq="MS")
+    table = pd.concat([one(months, [9.0] * 18 + [0.0] * 6, shop) for shop in "ab"])
+    with pytest.raises(DataError, match=r"All 2 series end in zeros.*--missing zero"):
+        fit(table)
+    assert fit(table, missing="zero").predict()["forecast"].tolist() == [0] * 6
+    assert str(fit(table.replace(0.0, float("nan"))).predict()["day"][0].date()) == "2024-07-01"

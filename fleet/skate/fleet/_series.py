@@ -15,6 +15,7 @@ from skate.fleet._settings import Settings
 from skate.fleet.models import Values
 
 MAX_STEPS = 10_000_000
+_FEW_ZEROS = 2
 _FEW_GAPS, _FEW_GAPS_SHARE = 3, 0.1
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -44,6 +45,9 @@ def to_series(rows: Rows, settings: Settings, end: Moment | None, counts: Counte
     counts["stopped"] += has_stopped
     counts["current"] += seen > 0 and not has_stopped and counts["estimated"] == estimated
     counts["late"] += len(values) - seen if seen else 0
+    if seen > _FEW_ZEROS and not values[seen - _FEW_ZEROS : seen, 0].any():
+        counts["ending_in_zeros"] += 1
+        counts["never_zero_before"] += len(earlier := np.trim_zeros(values[:seen, 0], "b")) > 0 and earlier.all()
     return Series(rows.key, start, values.tobytes())
 
 
@@ -216,6 +220,11 @@ def check_gaps(counts: Counter[str], settings: Settings) -> None:
             f"row means that nothing was sold, pass {option('missing', 'zero')}. If each series has a time of its "
             f"own, as in a competition, pass {option('ends', 'own')}. To leave them without a forecast, pass "
             f"{option('missing', 'interpolate')}."
+        )
+    if 1 < counts["series"] == counts["ending_in_zeros"] <= 2 * counts["never_zero_before"]:
+        raise DataError(
+            f"All {counts['series']:,} series end in zeros, as in a sheet whose coming periods are filled with 0. "
+            f"Clear those cells. If nothing was sold in those periods, pass {option('missing', 'zero')}."
         )
     if _are_many(counts["absent"] + counts["blank"], counts["steps"]):
         raise _many_gaps("The series have", counts["absent"], counts["blank"], counts["steps"], settings)
