@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dis
 import functools
@@ -67,8 +68,8 @@ class Captured:
             if kind is tuple:
                 return list(value)
             read = (lambda: (*value, *value.values())) if kind is dict else value.__iter__
-            self._watched.append((read, list(read())))
-            return list(read())
+            self._watched.append((read, items := list(read())))  # even if empty, since it may fill
+            return items
         return []
 
     def _visit_function(self, function: FunctionType) -> list[Any]:
@@ -76,7 +77,7 @@ class Captured:
         names = [
             name
             for name in set(_globals_read(function.__code__))
-            if not isinstance(namespace.get(name), ModuleType) and (name in namespace or name not in _BUILT_IN)
+            if not isinstance(namespace.get(name), ModuleType) and (name in namespace or not hasattr(builtins, name))
         ]
         cells = function.__closure__ or ()
         return self._watch(lambda: map(namespace.get, names)) + self._watch(lambda: map(_content, cells))
@@ -85,9 +86,6 @@ class Captured:
         # Pickling and `abc` write attributes of their own.
         names = [name for name, value in vars(cls).items() if callable(value) or not name.startswith(("__", "_abc_"))]
         return [*self._watch(lambda: map(vars(cls).get, names)), *cls.__bases__]
-
-
-_BUILT_IN = vars(sys.modules["builtins"])
 
 
 def _is_sent_by_value(code: type | FunctionType) -> bool:

@@ -50,6 +50,15 @@ class Published(NamedTuple):
     variants: dict[tuple[m.Work, m.Needs], Ref]
 
 
+class Defined(NamedTuple):
+    """A function's definition with one set of options, and what that was made from."""
+
+    ref: Ref
+    work: m.Work
+    published: Published
+    base: m.Env
+
+
 class ClientEngine(ClusterCalls):
     objects_die_with_their_makers = False
     is_driver = False
@@ -228,10 +237,10 @@ class ClientEngine(ClusterCalls):
         code: Any = routine.target
         if code.captured is not None:
             code.refresh()
-        cache = routine.cache
-        if cache is None or cache[2] is not code.cache or cache[3] is not self.environments.base:
-            cache = routine.cache = self._define(routine)
-        definition, work, _, _ = cache
+        defined: Defined | None = routine.cache
+        if defined is None or defined.published is not code.cache or defined.base is not self.environments.base:
+            defined = routine.cache = self._define(routine)
+        definition, work = defined.ref, defined.work
         kept: Kept = []
         payload, inputs = self.payloads.pack_arguments(routine.parameters, args, kwargs, kept)
         id = self.mint()
@@ -265,8 +274,7 @@ class ClientEngine(ClusterCalls):
             code.remember(published, is_watched=self.is_driver)
         return published
 
-    def _define(self, routine: Routine) -> tuple[Ref, m.Work, Published, m.Env]:
-        """The definition and its work, and what they were made from."""
+    def _define(self, routine: Routine) -> Defined:
         assert isinstance(routine.target, Code)
         base = self.environments.base
         work, needs = specs.work_of(routine), self._needs(routine.name, routine.options, for_actor=False)
@@ -277,7 +285,7 @@ class ClientEngine(ClusterCalls):
             definition = self.ledger.track(self.mint())
             self.link.send(m.Define(definition._id, function._id, work, needs))
             variants[work, needs] = definition
-        return definition, work, published, base
+        return Defined(definition, work, published, base)
 
     def _needs(self, name: str, options: Options, for_actor: bool) -> m.Needs:
         return specs.needs_of(name, options, self.environments.resolve(options.runtime_env), for_actor)

@@ -52,7 +52,6 @@ class Definitions:
         return found.variant((pickled, *groups.items()), make)
 
     def _define(self, code: Code) -> _Definition:
-        code.refresh()
         found = code.cache
         if not isinstance(found, _Definition) or found.owner is not self:
             packed = self._values.pack(code.target, code.name, code.name)

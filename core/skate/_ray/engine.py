@@ -170,6 +170,7 @@ class RayEngine(ClusterCalls):
     def create_actor(
         self, code: Code, options: Options, interface: Interface, args: Args, kwargs: Kwargs
     ) -> tuple[Ref, Interface]:
+        code.refresh()
         cls = self._definitions.actor_class(code, options, interface).options(**actor_options(code.name, options))
         arguments = self.values.pack_arguments(interface.constructor, args, kwargs)
         try:
