@@ -25,7 +25,7 @@ def make_server(app: ASGIApp, listener: socket.socket, host: str, token: str) ->
     if not hasattr(uvicorn.Server, "capture_signals"):  # uvicorn does not document it
         raise RaySystemError(
             f"Skate needs uvicorn.Server.capture_signals, which uvicorn {uvicorn.__version__} lacks. "
-            "Upgrade Skate, or install another uvicorn from 0.30 on."
+            "Upgrade Skate, or install another uvicorn from 0.31 on."
         )
     hosts = HostPolicy(host, listener.getsockname()[0], os.environ.get("SKATE_HTTP_ALLOWED_HOSTS", ""))
     settings = uvicorn.Config(

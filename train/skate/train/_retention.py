@@ -49,8 +49,13 @@ def _implied_order(config: CheckpointConfig, modes: Mapping[str, str]) -> str | 
     name = config.checkpoint_score_attribute or ""
     if name in modes:
         return modes[name]
+    return None if config.num_to_keep is not None and is_loss(name) else "max"
+
+
+def is_loss(name: str) -> bool:
+    """Whether a metric's name plainly says that lower is better."""
     words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
-    return None if config.num_to_keep is not None and _LOSS.search(words) and not _REVERSED.search(words) else "max"
+    return bool(_LOSS.search(words) and not _REVERSED.search(words))
 
 
 def check_rankable(metrics: Mapping[str, Any], config: CheckpointConfig) -> None:
